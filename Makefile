@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := cli client common server simulation
+
+.PHONY: demo test lint proto
+
+demo: $(VENV)/installed
+	PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(VENV)/installed-dev .types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.types $(BIN)/lint-imports
+
+proto: $(VENV)/installed-dev .types
+	$(BIN)/python -m grpc_tools.protoc -I .types --python_out=.types --pyi_out=.types umbel/common/wire.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ $(VENV)/installed
+
+# Type checkers cannot follow setuptools' mapping of common/ to umbel.common, so they get links.
+.types: Makefile
+	mkdir -p .types/umbel
+	for package in $(PACKAGES); do ln -sfn ../../$$package .types/umbel/$$package; done
+	touch $@

@@ -1,0 +1,57 @@
+"""`fl-client`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from umbel.cli import frame
+from umbel.common.address import DEFAULT_ADDRESS, parse_address
+from umbel.common.errors import InputError
+
+app = frame.new_app()
+
+
+@app.command()
+def fl_client(
+    cid: Annotated[int, typer.Option(metavar="N", help="This client's id, from 0.")],
+    server: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where flower-server listens.")
+    ] = DEFAULT_ADDRESS,
+    experiment: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A copy of the experiment, to permit its model code."),
+    ] = None,
+    device: frame.Device = "auto",
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where to keep state. By default ~/.local/state/umbel."),
+    ] = None,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for an absent server.")
+    ] = 3600,
+    insecure: frame.Insecure = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only problems.")] = False,
+) -> None:
+    """Train on this machine's data for a flower-server, until its run ends."""
+    with frame.command("Start the client again to rejoin the run.", quiet):
+        if not 0 <= cid < 2**31:
+            raise InputError(f"--cid {cid} is out of range; ids run from 0")
+        parse_address(server, insecure=insecure)
+
+        from umbel.common.experiment import load_experiment
+
+        own = load_experiment(experiment, {}) if experiment else None
+
+        from umbel.client.app import client_app
+        from umbel.client.connection import connect
+        from umbel.client.site import Site
+        from umbel.client.state import StateStore, default_state_folder
+        from umbel.common.devices import resolve_devices
+
+        store = StateStore(state or default_state_folder())
+        site = Site(
+            resolve_devices(device), store, own, experiment.parent if experiment else Path()
+        )
+        client = client_app(site.worker)
+        connect(client, cid, server, insecure=insecure, wait_s=wait, cancelled=site.cancelled)

@@ -1,0 +1,32 @@
+"""`flower-server`."""
+
+from typing import Annotated
+
+import typer
+
+from umbel.cli import frame
+from umbel.common.address import DEFAULT_ADDRESS, parse_address
+
+app = frame.new_app()
+
+
+@app.command()
+def flower_server(
+    file: frame.File = None,
+    changes: frame.Changes = None,
+    out: frame.Out = None,
+    resume: frame.Resume = False,
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to listen.")
+    ] = DEFAULT_ADDRESS,
+    insecure: frame.Insecure = False,
+    device: Annotated[str, typer.Option(metavar="D", help="Where to evaluate.")] = "auto",
+) -> None:
+    """Run an experiment with fl-client processes, over gRPC."""
+    with frame.command(frame.HOW_TO_RESUME):
+        parse_address(address, insecure=insecure)
+        plan = frame.read_plan(file, changes, out, resume)
+
+        from umbel.server.app import serve
+
+        serve(plan, address, insecure, device)

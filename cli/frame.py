@@ -1,0 +1,86 @@
+"""What every command shares: its options, its log, and the exit status of its errors."""
+
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from umbel.common.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from umbel.common.run_plan import RunPlan
+
+File = Annotated[
+    Path | None,
+    typer.Argument(help="The experiment. Without it, the digits demo runs.", show_default=False),
+]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.lr=0.1."),
+]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. By default, a new one in runs/.")
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on with the run in --out, or the latest in runs/.")
+]
+Device = Annotated[
+    str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N, cuda:N,M (several) or mps.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Allow unencrypted traffic beyond this machine.")
+]
+
+
+def new_app(**settings: object) -> typer.Typer:
+    # Rich's help pages would take a third of a second to import.
+    return typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        **settings,  # type: ignore[arg-type]
+    )
+
+
+def read_plan(
+    file: Path | None, changes: list[str] | None, out: Path | None, resume: bool
+) -> "RunPlan":
+    from umbel.common.experiment import parse_changes
+    from umbel.common.run_plan import default_folder, plan_run
+
+    return plan_run(file, parse_changes(changes or []), out or default_folder(file, resume), resume)
+
+
+class _Printer(logging.Handler):
+    """Looks the streams up for each line, as the progress bar replaces them while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        stream.write(f"{self.format(record)}\n")
+        stream.flush()
+
+
+@contextmanager
+def command(on_interrupt: str, quiet: bool = False) -> Iterator[None]:
+    logger = logging.getLogger("umbel")
+    logger.handlers, logger.propagate = [_Printer()], False
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except (InputError, RunError) as error:
+        logger.error("Error: %s", error)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        logger.error("Interrupted. %s", on_interrupt)
+        raise typer.Exit(130) from None
+
+
+HOW_TO_RESUME = "To go on, run the same command with --resume."

@@ -1,0 +1,30 @@
+"""Umbel's ClientApp."""
+
+from collections.abc import Callable
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from umbel.client.worker import Worker
+from umbel.common import jobs
+
+
+def client_app(find_worker: Callable[[int, RecordDict], Worker]) -> ClientApp:
+    """The app, given a way to find the worker for a client id and a job."""
+
+    def handler(
+        work: Callable[[Worker, int, RecordDict], RecordDict],
+    ) -> Callable[[Message, Context], Message]:
+        def handle(message: Message, context: Context) -> Message:
+            cid, content = int(context.node_config[jobs.CLIENT_ID]), message.content
+            try:
+                return Message(work(find_worker(cid, content), cid, content), reply_to=message)
+            except jobs.OutOfDateError:
+                return Message(Error(jobs.OUT_OF_DATE, "out of date"), reply_to=message)
+
+        return handle
+
+    app = ClientApp()
+    app.train()(handler(Worker.run))
+    app.evaluate()(handler(Worker.evaluate))
+    return app

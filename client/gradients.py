@@ -1,0 +1,63 @@
+"""Objectives and gradient rules. A technique takes a rule and returns a rule."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from umbel.common.arrays import Tensors
+from umbel.common.examples import Batch
+
+Objective = Callable[[Callable[[Tensor], Tensor], Batch], Tensor]
+# Fills `.grad` of the weights, and returns the batch's loss without any penalty.
+GradientRule = Callable[[nn.Module, Batch], Tensor]
+
+
+def cross_entropy(forward: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    inputs, labels = batch
+    return nn.functional.cross_entropy(forward(inputs), labels)
+
+
+def autocast(inner: Objective, device: torch.device, dtype: torch.dtype) -> Objective:
+    def objective(forward: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+        with torch.autocast(device.type, dtype):
+            return inner(forward, batch)
+
+    return objective
+
+
+def backprop(
+    objective: Objective, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
+) -> GradientRule:
+    """The plain gradient. The scaler does nothing unless training in float16."""
+
+    def rule(model: nn.Module, batch: Batch) -> Tensor:
+        loss = objective(model, batch)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        return loss.detach()
+
+    return rule
+
+
+def clipped(inner: GradientRule, weights: Tensors, norm: float) -> GradientRule:
+    def rule(model: nn.Module, batch: Batch) -> Tensor:
+        loss = inner(model, batch)
+        nn.utils.clip_grad_norm_(weights.values(), norm)
+        return loss
+
+    return rule
+
+
+def proximal(inner: GradientRule, weights: Tensors, anchor: Tensors, mu: float) -> GradientRule:
+    """Pull the local weights toward the global model (Li et al., 2020)."""
+
+    def rule(model: nn.Module, batch: Batch) -> Tensor:
+        loss = inner(model, batch)
+        # Not a loss term: clipping, and per-example gradients, must not see it.
+        for name, weight in weights.items():
+            if weight.grad is not None:
+                weight.grad.add_(weight.detach() - anchor[name], alpha=mu)
+        return loss
+
+    return rule

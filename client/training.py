@@ -1,0 +1,120 @@
+"""The one local training loop."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+
+from umbel.client import gradients
+from umbel.client.gradients import GradientRule
+from umbel.client.job import Job, Trained
+from umbel.client.optimizers import build_optimizer, optimizer_state
+from umbel.client.schedules import Plateau
+from umbel.common import schema
+from umbel.common.evaluation import placement
+from umbel.common.examples import Batch, Examples
+from umbel.common.layout import Layout
+from umbel.common.randomness import seeded_torch
+from umbel.common.storage import Tree
+
+
+class CancelledError(Exception):
+    """The server no longer wants this job."""
+
+
+def steps(
+    model: nn.Module, batches: Iterable[Batch], gradient: GradientRule, step: Callable[[int], None]
+) -> Iterator[Tensor]:
+    """Train, yielding each batch's loss so that the caller can act between steps."""
+    model.train()
+    for index, batch in enumerate(batches):
+        loss = gradient(model, batch)
+        step(index)
+        yield loss
+
+
+class Trainer:
+    """Assembles the loop's parts for one job after another, on one copy of the model."""
+
+    def __init__(
+        self,
+        experiment: schema.Experiment,
+        model: nn.Module,
+        devices: Sequence[torch.device],
+        cancelled: threading.Event | None = None,
+    ) -> None:
+        self._settings, self._schedule = experiment.train, experiment.schedule
+        self._model = model.to(devices[0])
+        self._layout = Layout.of_module(model)
+        self._weights: dict[str, Tensor] = {
+            name: model.get_parameter(name) for name in self._layout.weights
+        }
+        self._forward = nn.DataParallel(model, devices) if len(devices) > 1 else model
+        self._device, self._dtype = placement(model)
+        self._cancelled = cancelled or threading.Event()
+
+    def train(self, job: Job, examples: Examples) -> Trained:
+        """Run a job on the client's own examples."""
+        self._layout.load(self._model, job.start)
+        optimizer = build_optimizer(self._settings, self._weights, job.state.get("optimizer", {}))
+        # A modest first scale, as each round starts anew and every overflow costs a step.
+        scaled = self._settings.precision == "float16"
+        scaler = torch.amp.GradScaler(self._device.type, init_scale=2.0**10, enabled=scaled)
+        plateau = self._plateau(job.state)
+
+        def step(index: int) -> None:
+            optimizer.param_groups[0]["lr"] = job.rates[index] * (plateau.factor if plateau else 1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
+        batches = (examples.batch(rows, self._device, self._dtype) for rows in order.split(sizes))
+        losses: list[Tensor] = []
+        epoch_start = 0
+        optimizer.zero_grad()
+        with seeded_torch(job.seed, self._device):
+            for loss in steps(self._forward, batches, self._rule(job, scaler, optimizer), step):
+                if self._cancelled.is_set():
+                    raise CancelledError
+                losses.append(loss)
+                if plateau and len(losses) in (epoch_start + job.plan.steps_per_epoch, len(sizes)):
+                    plateau.observe(_mean_from(epoch_start, losses, sizes).item())
+                    epoch_start = len(losses)
+
+        state: Tree = {}
+        if self._settings.keep_optimizer:
+            state["optimizer"] = optimizer_state(optimizer, self._weights)
+        if plateau and self._schedule.scope == "run":
+            state["plateau"] = asdict(plateau)
+        model = self._layout.snapshot(self._model.state_dict())
+        return Trained(model, _mean_from(job.plan.scored_from, losses, sizes), state)
+
+    def _rule(
+        self, job: Job, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
+    ) -> GradientRule:
+        objective: gradients.Objective = gradients.cross_entropy
+        if (precision := self._settings.precision) != "float32":
+            objective = gradients.autocast(objective, self._device, getattr(torch, precision))
+        rule = gradients.backprop(objective, scaler, optimizer)
+        if self._settings.clip is not None:
+            rule = gradients.clipped(rule, self._weights, self._settings.clip)
+        if job.mu:
+            anchor = self._layout.views(job.start.weights.to(self._device))
+            rule = gradients.proximal(rule, self._weights, anchor, job.mu)
+        return rule
+
+    def _plateau(self, state: Tree) -> Plateau | None:
+        if not isinstance(self._schedule, schema.PlateauSchedule):
+            return None
+        if "plateau" in state:
+            return Plateau(**state["plateau"])
+        return Plateau(self._schedule.patience, self._schedule.gamma)
+
+
+def _mean_from(first: int, losses: list[Tensor], sizes: list[int]) -> Tensor:
+    counts = sizes[first : len(losses)]
+    values = torch.stack(losses[first:]).float()
+    return (values * torch.tensor(counts).to(values.device)).sum() / sum(counts)

@@ -1,0 +1,14 @@
+"""What the server and the clients share."""
+
+import os
+
+# These libraries read the settings on import, and by default report usage or log to the terminal.
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+os.environ.setdefault("FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", "1")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+from umbel.common.errors import InputError, RunError
+
+__all__ = ["InputError", "RunError"]

@@ -1,0 +1,56 @@
+"""Where tensors live, and how many threads work on them."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from umbel.common.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+def resolve_devices(spec: str) -> list[torch.device]:
+    """Read `--device`. Several devices mean one client that splits each batch across them."""
+    if spec == "auto":
+        mps = torch.backends.mps.is_available()
+        spec = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if spec == "cpu":
+        return [CPU]
+    if spec == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("--device mps: torch finds no Apple GPU here; use --device cpu")
+        return [torch.device("mps")]
+    match = re.fullmatch(r"cuda(?::([0-9]+(?:,[0-9]+)*))?", spec)
+    if match is None:
+        raise InputError(f"--device {spec}: choose from auto, cpu, cuda, cuda:1, cuda:0,1 and mps")
+    indices = dict.fromkeys(int(index) for index in (match[1] or "0").split(","))
+    if max(indices) >= (present := torch.cuda.device_count()):
+        raise InputError(f"--device {spec}: torch finds {present} CUDA devices; use --device auto")
+    return [torch.device("cuda", index) for index in indices]
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether this many bytes fit on the device, with most of it left for training."""
+    if device.type == "cuda":
+        return size < torch.cuda.mem_get_info(device)[0] // 3
+    if device.type == "mps":
+        return size < torch.mps.recommended_max_memory() // 3
+    return True
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Fix torch's thread count, which decides the order of sums and so the last bits."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

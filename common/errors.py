@@ -1,0 +1,41 @@
+"""The errors that users see, and helpers for wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A file, key or argument is wrong. The message names it and the remedy. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started could not go on. Exit status 1."""
+
+
+class PayloadError(ValueError):
+    """What the other side sent cannot be used."""
+
+
+class NonFiniteError(PayloadError):
+    """A model or an update holds NaN or infinity."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Name the nearest known word, or all of them when none is near."""
+    known = list(known)
+    if nearest := get_close_matches(word.lower(), known, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(known)}"
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    """Join items with commas, cutting a long list short."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more
+
+
+def one_line(text: str, most: int = 400) -> str:
+    """Make text from the other side fit for a log line or a table cell."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text[:most])
+    return " ".join(printable.split())

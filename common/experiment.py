@@ -1,0 +1,124 @@
+"""Reading experiment files, applying `--set`, and comparing experiments."""
+
+import codecs
+import copy
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.common.errors import InputError
+from umbel.common.schema import Experiment, Model
+from umbel.common.sections import Section, parse
+
+Table = dict[str, Any]
+
+
+def load_experiment(source: Path | Mapping[str, Any] | None, changes: Table) -> Experiment:
+    """Read a file, a table or (for None) the demo, then apply changes given by dotted key."""
+    if isinstance(source, Path):
+        table, origin = read_toml(source), str(source)
+        _anchor_paths(table, source.parent)
+    else:
+        table, origin = copy.deepcopy(dict(source or {})), "experiment"
+    # A change of kind comes first, as it clears keys that the other changes may set again.
+    for key in sorted(changes, key=lambda key: not key.endswith((".name", ".scheme"))):
+        _change(table, key, changes[key])
+    _anchor_paths(table, Path.cwd())
+    if changes:
+        origin = f"{origin} with --set" if isinstance(source, Path) else "--set"
+    return parse(Experiment, table, origin)
+
+
+def parse_changes(assignments: Iterable[str]) -> Table:
+    """Read `KEY=VALUE` arguments. A value is TOML, or else a bare string."""
+    changes: Table = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not all(key.split(".")):
+            raise InputError(f"--set {assignment}: write it as KEY=VALUE, like train.lr=0.1")
+        try:
+            changes[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            changes[key] = text
+    return changes
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot read this file: {error.strerror}") from None
+    text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}{_syntax_hint(text)}") from None
+
+
+def differences(before: Experiment, after: Experiment) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys whose values differ, each with both values."""
+    old, new = dict(_leaves(before.table())), dict(_leaves(after.table()))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _syntax_hint(text: str) -> str:
+    if any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
+        return '; the file has curly quotes, and TOML needs straight ones (")'
+    if "\u00a0" in text:
+        return "; the file has no-break spaces, and TOML needs ordinary ones"
+    return ""
+
+
+def _anchor_paths(table: Table, folder: Path) -> None:
+    model = table.get("model")
+    if isinstance(model, dict) and isinstance(path := model.get("initial_weights"), str):
+        model["initial_weights"] = str((folder / Path(path).expanduser()).resolve())
+
+
+def _change(table: Table, dotted_key: str, value: Any) -> None:
+    *parents, key = dotted_key.split(".")
+    section: type[Section] = Experiment
+    for parent in parents:
+        section = section.subsections().get(parent, Section)
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise InputError(f"--set {dotted_key}: {parent} is a value, and has no keys")
+    for outdated in _outdated_keys(section, table, key, value):
+        table.pop(outdated, None)
+    table[key] = value
+
+
+def _outdated_keys(section: type[Section], table: Table, key: str, value: Any) -> list[str]:
+    """The keys that a change replaces: its alternatives, or the settings of the former kind."""
+    if key in section.exclusive:
+        return list(section.exclusive)
+    if section is Model and key == "name" and value != table.get(key, "mlp"):
+        return [name for name in table if name not in Model.model_fields]
+    members = section.members()
+    former, new = members.get(str(table.get(key))), members.get(str(value))
+    if key == section.chosen_by and former and new and former is not new:
+        # Shared keys stay, unless they only spelled out the former kind's default.
+        return [
+            name
+            for name, field in former.model_fields.items()
+            if name not in new.model_fields or table.get(name) == field.default
+        ]
+    return []
+
+
+def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

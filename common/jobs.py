@@ -1,0 +1,115 @@
+"""What Umbel adds to a Flower message. A stock ClientApp ignores all of it."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from umbel.common.errors import PayloadError
+from umbel.common.schema import Experiment
+from umbel.common.sections import parse
+
+# The names that Flower's own strategies and templates use.
+ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
+ROUND, EXAMPLES, MU, TRAIN_LOSS = "server-round", "num-examples", "proximal-mu", "train_loss"
+CLIENT_ID = "partition-id"
+
+# The names of Umbel's own records all start with this.
+UMBEL = "umbel"
+ON_TRAINING_DATA = "umbel.train"
+# In a receipt: how long the job took, and that the client saved state under the job's id.
+DURATION, SAVED = "seconds", "saved"
+# The error code of a client that lacks what a job builds on, and needs it sent in full.
+OUT_OF_DATE = 100
+
+_BRIEFING, _FROZEN = "umbel.briefing", "umbel.frozen"
+
+RecordT = TypeVar("RecordT", ArrayRecord, ConfigRecord, MetricRecord)
+
+
+class OutOfDateError(Exception):
+    """The client lacks what a job builds on."""
+
+
+def record(content: RecordDict, name: str, kind: type[RecordT]) -> RecordT:
+    if not isinstance(found := content.get(name), kind):
+        raise PayloadError(f"the message has no {kind.__name__} '{name}'")
+    return found
+
+
+def number(values: ConfigRecord | MetricRecord, key: str, default: float | None = None) -> float:
+    if isinstance(found := values.get(key, default), bool) or not isinstance(found, int | float):
+        raise PayloadError(f"the message has no number '{key}'")
+    return found
+
+
+def receipt(reply: RecordDict) -> ConfigRecord:
+    """The record in which a reply says how its job went, added if need be."""
+    if UMBEL not in reply:
+        reply[UMBEL] = ConfigRecord()
+    return record(reply, UMBEL, ConfigRecord)
+
+
+class Ticket(NamedTuple):
+    """Places a job in its run."""
+
+    run: int
+    job: int
+    # The number of rounds behind the model that the job starts from.
+    version: int
+    # The job after which the client's state is the one to go on from. 0 for none.
+    accepted: int
+    # The same as of the server's last checkpoint, to which a crash would take the run back.
+    durable: int
+    # The checksum of the briefing in force.
+    briefing: int
+    # How often this job has been sent before.
+    attempt: int
+
+    def write(self, content: RecordDict) -> None:
+        content[UMBEL] = ConfigRecord({"ticket": list(self)})
+
+    @classmethod
+    def read(cls, content: RecordDict) -> Self:
+        numbers = record(content, UMBEL, ConfigRecord).get("ticket")
+        if not isinstance(numbers, list) or len(numbers) != len(cls._fields):
+            raise PayloadError("the job's ticket is damaged")
+        return cls(*map(int, numbers))
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a client is told once: the experiment, and the parameters that never change."""
+
+    text: str
+    frozen: ArrayRecord
+
+    @classmethod
+    def of(cls, experiment: Experiment, frozen: ArrayRecord) -> Self:
+        table = experiment.table()
+        # Clients need neither the server's paths nor how it runs.
+        table["model"].pop("initial_weights", None)
+        del table["checkpoint"], table["deployment"]
+        return cls(json.dumps(table, separators=(",", ":"), default=str), frozen)
+
+    @cached_property
+    def checksum(self) -> int:
+        # The top bit is set so that every ticket has the same length.
+        return zlib.crc32(self.text.encode()) | 2**31
+
+    def experiment(self) -> Experiment:
+        return parse(Experiment, json.loads(self.text), "the server's experiment")
+
+    def write(self, content: RecordDict) -> None:
+        content[_BRIEFING] = ConfigRecord({"experiment": self.text})
+        content[_FROZEN] = self.frozen
+
+    @classmethod
+    def read(cls, content: RecordDict) -> Self | None:
+        if _BRIEFING not in content:
+            return None
+        text = record(content, _BRIEFING, ConfigRecord).get("experiment")
+        return cls(str(text), record(content, _FROZEN, ArrayRecord))

@@ -1,0 +1,80 @@
+"""Settling which experiment runs, and in which folder. Needs no torch, so mistakes show at once."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from umbel.common.errors import InputError
+from umbel.common.experiment import Table, differences, load_experiment
+from umbel.common.schema import Experiment
+
+log = logging.getLogger(__name__)
+
+EXPERIMENT_FILE = "experiment.toml"
+# Changing these alters no round that has been trained.
+_MAY_CHANGE = ("rounds", "checkpoint.", "deployment.")
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    experiment: Experiment
+    # Where the user's own model code is looked for.
+    code_folder: Path
+    # None for a run that leaves no files.
+    out: Path | None
+    resume: bool
+
+
+def plan_run(
+    source: Path | Mapping[str, Any] | None, changes: Table, out: Path | None, resume: bool
+) -> RunPlan:
+    if resume and out is None:
+        raise InputError("resuming needs the run's folder; give out")
+    saved = out / EXPERIMENT_FILE if out is not None else None
+    resuming = resume and saved is not None and saved.is_file()
+    if resume and not resuming and source is None and not changes:
+        raise InputError(f"{out} holds no run to resume; check --out, or name the experiment file")
+    experiment = load_experiment(saved if resuming and source is None else source, changes)
+    if resuming:
+        _check_unchanged(load_experiment(saved, {}), experiment, out)
+    elif out is not None:
+        check_unused(out)
+        if resume:
+            log.warning("%s holds no run yet, so this one starts from the beginning", out)
+    return RunPlan(experiment, source.parent if isinstance(source, Path) else Path(), out, resuming)
+
+
+def default_folder(file: Path | None, resume: bool) -> Path:
+    """`runs/NAME-1`, `runs/NAME-2` and so on: the next one, or the latest when resuming."""
+    root, name = Path("runs"), file.stem if file else "demo"
+    pattern = re.compile(re.escape(name) + "-([0-9]+)")
+    taken = [int(match[1]) for path in root.glob("*") if (match := pattern.fullmatch(path.name))]
+    latest = max(taken, default=0)
+    return root / f"{name}-{latest if resume and latest else latest + 1}"
+
+
+def check_unused(out: Path) -> None:
+    if (out / EXPERIMENT_FILE).exists():
+        raise InputError(f"{out} already holds a run; pass --resume to go on, or another --out")
+    if out.is_file() or any(not path.name.startswith(".") for path in out.glob("*")):
+        raise InputError(f"{out} already exists and is not an empty folder; choose another --out")
+
+
+def _check_unchanged(saved: Experiment, wanted: Experiment, out: Path | None) -> None:
+    changed = [
+        f"{key} was {_shown(before)} and is now {_shown(after)}"
+        for key, (before, after) in differences(saved, wanted).items()
+        if not key.startswith(_MAY_CHANGE)
+    ]
+    if changed:
+        raise InputError(
+            f"{out} was started with another experiment: {'; '.join(changed)}. "
+            "Leave out the file to resume it as it was, or choose another --out"
+        )
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else repr(value)

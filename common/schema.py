@@ -1,0 +1,304 @@
+"""Every key of the experiment file, with its type and default."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+
+from umbel.common.durations import to_milestones, to_steps
+from umbel.common.errors import suggest
+from umbel.common.sections import (
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    key_error,
+)
+
+DATA_SETS = ("digits", "mnist", "fashion-mnist")
+MODELS = ("logistic", "mlp", "lenet5")
+
+
+def _duration(text: str) -> str:
+    to_steps(text, 1)
+    return text
+
+
+def _length(text: str) -> str:
+    if to_steps(text, 1) == 0:
+        raise ValueError("should be at least 1it")
+    return text
+
+
+def _milestones(text: str) -> str:
+    to_milestones(text, 1)
+    return text
+
+
+Duration = Annotated[str, AfterValidator(_duration)]
+Length = Annotated[str, AfterValidator(_length)]
+
+
+class Data(Section):
+    source: str = "digits"
+    train_examples: Count | None = None
+
+    @field_validator("source")
+    @classmethod
+    def _check_source(cls, source: str) -> str:
+        if source not in DATA_SETS:
+            raise ValueError(f"'{source}' is not known; {suggest(source, DATA_SETS)}")
+        return source
+
+
+class Partition(Section):
+    chosen_by: ClassVar[str] = "scheme"
+    scheme: str
+    clients: Count = 4
+
+
+class IidPartition(Partition):
+    scheme: Literal["iid"] = "iid"
+
+
+class DirichletPartition(Partition):
+    scheme: Literal["dirichlet"] = "dirichlet"
+    alpha: Positive = 0.5
+    min_examples: Count = 2
+
+
+class ShardPartition(Partition):
+    scheme: Literal["shards"] = "shards"
+    shards_per_client: Count = 2
+
+
+class Model(Section):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "mlp"
+    initial_weights: str | None = None
+
+    @property
+    def is_own_code(self) -> bool:
+        return ":" in self.name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What the model's builder is called with, besides the shape of the data."""
+        return dict(self.model_extra or {})
+
+    @classmethod
+    def _takes_extra(cls, key: str, table: Mapping[str, Any]) -> bool:
+        name = str(table.get("name", "mlp"))
+        return name not in MODELS or (name == "mlp" and key == "hidden")
+
+    @classmethod
+    def _advice_on(cls, key: str) -> str:
+        if key == "hidden":
+            return 'it belongs to name = "mlp"'
+        return suggest(key, [*cls.model_fields, "hidden"])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_widths(cls, table: Any) -> Any:
+        if isinstance(table, dict) and table.get("name", "mlp") == "mlp":
+            return {"hidden": [200, 200], **table}
+        return table
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if self.name not in MODELS and not self.is_own_code:
+            advice = suggest(self.name, [*MODELS, "my_module:build"])
+            raise key_error("name", f"'{self.name}' is not known; {advice}")
+        if self.name == "mlp":
+            widths = self.arguments["hidden"]
+            if not isinstance(widths, list) or any(type(n) is not int or n < 1 for n in widths):
+                raise key_error("hidden", f"should list widths, like [200, 200], not {widths!r}")
+        return self
+
+
+class Train(Section):
+    exclusive = ("epochs", "steps")
+
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count = 10
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: Annotated[float, Field(ge=0, le=1e30)] = 0.05
+    momentum: BelowOne = 0.0
+    nesterov: bool = False
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = Field([0.9, 0.999])
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = None
+    keep_optimizer: bool = False
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_one_epoch(cls, table: Any) -> Any:
+        if isinstance(table, dict) and table.get("steps") is None and table.get("epochs") is None:
+            return {**table, "epochs": 1}
+        return table
+
+    @model_validator(mode="after")
+    def _check_momentum(self) -> Self:
+        if self.momentum and self.optimizer != "sgd":
+            raise key_error("momentum", f"belongs to SGD; for {self.optimizer}, set betas")
+        if self.nesterov and not self.momentum:
+            raise key_error("nesterov", "needs SGD with a momentum above 0")
+        return self
+
+
+class Schedule(Section):
+    chosen_by: ClassVar[str] = "name"
+    name: str
+    scope: Literal["run", "round"] = "run"
+    warmup: Duration = "0it"
+    round_decay: Share = 1.0
+
+
+class ConstantSchedule(Schedule):
+    name: Literal["constant"] = "constant"
+
+
+class MilestoneSchedule(Schedule):
+    name: Literal["milestones"] = "milestones"
+    milestones: Annotated[str, AfterValidator(_milestones)]
+    gamma: NonNegative = 0.1
+
+
+class StepSchedule(Schedule):
+    name: Literal["step"] = "step"
+    period: Length = "30ep"
+    gamma: NonNegative = 0.1
+
+
+class PlateauSchedule(Schedule):
+    name: Literal["plateau"] = "plateau"
+    patience: Annotated[int, Field(ge=0)] = 10
+    gamma: NonNegative = 0.1
+
+
+class CosineSchedule(Schedule):
+    name: Literal["cosine"] = "cosine"
+    horizon: Length | None = None
+    floor: BelowOne = 0.0
+    arc: Positive | None = None
+
+
+class Strategy(Section):
+    chosen_by: ClassVar[str] = "name"
+    exclusive = ("clients_per_round", "fraction")
+
+    name: str
+    clients_per_round: Count | None = None
+    fraction: Share | None = None
+    mu: NonNegative = 0.0
+
+    def cohort_size(self, clients: int) -> int:
+        """How many of the clients train in a round."""
+        if self.fraction is not None:
+            # 0.29 * 100 is 28.999... in floating point.
+            return max(1, int(self.fraction * clients + 1e-9))
+        return min(self.clients_per_round or clients, clients)
+
+
+class Averaging(Strategy):
+    weighting: Literal["examples", "uniform"] = "examples"
+
+
+class FedAvg(Averaging):
+    name: Literal["fedavg"] = "fedavg"
+
+
+class FedProx(Averaging):
+    name: Literal["fedprox"] = "fedprox"
+    mu: NonNegative = 0.01
+
+
+class FedAvgM(Averaging):
+    name: Literal["fedavgm"] = "fedavgm"
+    server_lr: Positive = 1.0
+    server_momentum: BelowOne = 0.9
+
+
+class Adaptive(Averaging):
+    server_lr: Positive = 0.01
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.99
+    tau: Positive = 1e-3
+
+
+class FedAdam(Adaptive):
+    name: Literal["fedadam"] = "fedadam"
+
+
+class FedYogi(Adaptive):
+    name: Literal["fedyogi"] = "fedyogi"
+
+
+class Median(Strategy):
+    name: Literal["median"] = "median"
+
+
+class TrimmedMean(Strategy):
+    name: Literal["trimmed-mean"] = "trimmed-mean"
+    trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+
+
+class Evaluation(Section):
+    every: Count = 1
+    clients: bool = False
+    train: bool = False
+    batch_size: Count = 500
+
+
+class Checkpoint(Section):
+    every: Count = 1
+
+
+class Deployment(Section):
+    rejoin_s: NonNegative = 120.0
+
+
+def _table() -> Any:
+    return Field(default={}, validate_default=True)
+
+
+class Experiment(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    rounds: Count = 20
+    data: Data = _table()
+    partition: Annotated[SerializeAsAny[Partition], BeforeValidator(Partition.pick)] = _table()
+    model: Model = _table()
+    train: Train = _table()
+    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(Schedule.pick)] = _table()
+    strategy: Annotated[SerializeAsAny[Strategy], BeforeValidator(Strategy.pick)] = _table()
+    evaluation: Evaluation = _table()
+    checkpoint: Checkpoint = _table()
+    deployment: Deployment = _table()
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        wanted, clients = self.strategy.clients_per_round, self.partition.clients
+        if wanted is not None and wanted > clients:
+            raise key_error(
+                "strategy.clients_per_round",
+                f"{wanted} is more than partition.clients, which is {clients}",
+            )
+        return self
+
+    def table(self) -> dict[str, Any]:
+        """The experiment as plain values, with every default filled in."""
+        return self.model_dump(exclude_none=True)

@@ -1,0 +1,118 @@
+"""Versioned files that are replaced whole or not at all."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from umbel.common.arrays import Tensors, over_bytes, raw_bytes
+from umbel.common.errors import InputError, RunError
+
+FORMAT_VERSION = 1
+
+# Nested dicts with string keys, whose leaves are tensors, bytes or JSON values.
+Tree = dict[str, Any]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        _sync_folder(path.parent)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def save_tree(path: Path, tree: Tree) -> None:
+    """Store a tree as one safetensors file, with the JSON part in its header."""
+    tensors: Tensors = {}
+    outline = json.dumps(_outline(tree, tensors))
+    checksum = _checksum(outline, tensors)
+    header = {"format_version": str(FORMAT_VERSION), "tree": outline, "crc32": checksum}
+    write_atomically(path, serialise_tensors(tensors, header))
+
+
+def load_tree(path: Path) -> Tree:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            check_format_version(path, int(header["format_version"]))
+            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        if header["crc32"] != _checksum(header["tree"], tensors):
+            raise ValueError("its checksum does not match")
+        tree: Tree = _fill(json.loads(header["tree"]), tensors)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    return tree
+
+
+def check_format_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this Umbel reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def serialise_tensors(tensors: Tensors, header: dict[str, str]) -> bytes:
+    # safetensors refuses tensors that share memory, as tied weights and views do.
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return safetensors.torch.save(separate, header)
+
+
+def _outline(node: Any, tensors: Tensors) -> Any:
+    if isinstance(node, dict):
+        return {"dict": {key: _outline(value, tensors) for key, value in node.items()}}
+    name = str(len(tensors))
+    if isinstance(node, Tensor):
+        tensors[name] = node
+        return {"tensor": name}
+    if isinstance(node, bytes):
+        tensors[name] = over_bytes(node, torch.uint8)
+        return {"bytes": name}
+    return {"value": node}
+
+
+def _fill(outline: dict[str, Any], tensors: Tensors) -> Any:
+    ((kind, content),) = outline.items()
+    if kind == "dict":
+        return {key: _fill(value, tensors) for key, value in content.items()}
+    if kind == "value":
+        return content
+    return tensors[content] if kind == "tensor" else bytes(raw_bytes(tensors[content]))
+
+
+def _checksum(outline: str, tensors: Tensors) -> str:
+    checksum = zlib.crc32(outline.encode())
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(raw_bytes(tensor), checksum)
+    return str(checksum)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut. Windows cannot open a folder for this."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

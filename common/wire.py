@@ -1,0 +1,207 @@
+"""Flower Messages as bytes. Array data is framed as it is, never copied into a protobuf."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from flwr.app import (
+    DEFAULT_TTL,
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
+from google.protobuf.message import DecodeError
+
+from umbel.common import wire_pb2 as pb
+from umbel.common.errors import PayloadError
+from umbel.common.flower_internals import RUN_ID, SERVER_NODE
+
+VERSION = pb.PROTOCOL_VERSION
+SERVICE, METHOD = "umbel.Federation", "Join"
+CHUNK_SIZE = 2**20
+# Pings find a frozen or vanished peer within 40 s, and keep a silent link open through firewalls.
+GRPC_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.max_receive_message_length", CHUNK_SIZE + 1024),
+)
+
+_GRPC_PREFIX = 5
+# bool comes before int, of which it is a subclass.
+_FIELDS = {bool: "bools", int: "ints", float: "floats", str: "strings", bytes: "blobs"}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A serialised message. It shares the arrays' bytes with the message."""
+
+    id: int
+    header: bytes
+    arrays: list[bytes]
+
+    @property
+    def start(self) -> pb.Start:
+        size = len(self.header) + sum(map(len, self.arrays))
+        return pb.Start(id=self.id, header_size=len(self.header), size=size)
+
+    def frames(self) -> Iterator[pb.Frame]:
+        start: pb.Start | None = self.start
+        pieces: list[memoryview] = []
+        room = CHUNK_SIZE
+        for part in (memoryview(data) for data in (self.header, *self.arrays)):
+            while len(part) > room:
+                yield pb.Frame(start=start, data=b"".join([*pieces, part[:room]]))
+                start, pieces, part, room = None, [], part[room:], CHUNK_SIZE
+            pieces.append(part)
+            room -= len(part)
+        yield pb.Frame(start=start, data=b"".join(pieces))
+
+    def open(self, cid: int, *, is_reply: bool) -> Message:
+        """The message as its receiver sees it, without the trip through frames."""
+        arrays = iter(self.arrays)
+        return _rebuild(self.id, self.header, lambda _: next(arrays), cid, is_reply)
+
+
+def pack(message: Message, message_id: int) -> Parcel:
+    header, arrays = pb.Header(), []
+    metadata = message.metadata
+    header.type, header.group = metadata.message_type, metadata.group_id
+    if not metadata.reply_to_message_id and metadata.ttl != DEFAULT_TTL:
+        header.ttl = metadata.ttl
+    if message.has_error():
+        header.error.CopyFrom(pb.Failure(code=message.error.code, reason=message.error.reason))
+    for name, record in message.content.items() if message.has_content() else ():
+        entry = header.records.add(name=name)
+        if isinstance(record, ArrayRecord):
+            for key, array in record.items():
+                size, shape = len(array.data), array.shape
+                entry.arrays.add(
+                    name=key, dtype=array.dtype, shape=shape, format=array.stype, size=size
+                )
+                arrays.append(array.data)
+        else:
+            entry.kind = pb.Record.CONFIG if isinstance(record, ConfigRecord) else pb.Record.METRICS
+            for key, value in record.items():
+                _write_value(entry.values.add(name=key), value)
+    return Parcel(message_id, header.SerializeToString(), arrays)
+
+
+def error_reply(asked: Metadata, error: Error) -> Message:
+    """Stands in for a reply that did not come."""
+    failure = pb.Failure(code=error.code, reason=error.reason)
+    header = pb.Header(type=asked.message_type, group=asked.group_id, error=failure)
+    parcel = Parcel(int(asked.message_id), header.SerializeToString(), [])
+    return parcel.open(asked.dst_node_id, is_reply=True)
+
+
+def wire_size(start: pb.Start) -> int:
+    """The length of a message's frames as gRPC sends them."""
+    whole_chunks, rest = divmod(start.size, CHUNK_SIZE)
+    size = pb.Frame(start=start).ByteSize() + whole_chunks * _chunk_size(CHUNK_SIZE)
+    return size + (_chunk_size(rest) if rest else 0)
+
+
+def _chunk_size(length: int) -> int:
+    tag_and_length = 1 + (length.bit_length() + 6) // 7
+    return _GRPC_PREFIX + tag_and_length + length
+
+
+class Assembly:
+    """A message that is arriving. Memory or disk is used only for bytes that really came."""
+
+    def __init__(self, start: pb.Start, file: IO[bytes]) -> None:
+        self.start = pb.Start(id=start.id, header_size=start.header_size, size=start.size)
+        self.file = file
+        self._missing = start.size
+
+    def add(self, data: bytes) -> bool:
+        """Take a frame's data, and say whether the message is now whole."""
+        if len(data) > self._missing:
+            raise PayloadError("a message is longer than it declared")
+        self.file.write(data)
+        self._missing -= len(data)
+        return self._missing == 0
+
+    def open(self, cid: int, *, is_reply: bool) -> Message:
+        def read(size: int) -> bytes:
+            if size > self.start.size - self.file.tell():
+                raise PayloadError("a message is shorter than its header says")
+            return self.file.read(size)
+
+        with self.file:
+            self.file.seek(0)
+            return _rebuild(self.start.id, read(self.start.header_size), read, cid, is_reply)
+
+
+def _rebuild(
+    message_id: int, raw_header: bytes, read: Callable[[int], bytes], cid: int, is_reply: bool
+) -> Message:
+    try:
+        header = pb.Header.FromString(raw_header)
+        metadata = Metadata(
+            run_id=RUN_ID,
+            message_id="" if is_reply else str(message_id),
+            src_node_id=cid if is_reply else SERVER_NODE,
+            dst_node_id=SERVER_NODE if is_reply else cid,
+            reply_to_message_id=str(message_id) if is_reply else "",
+            group_id=header.group,
+            created_at=time.time(),
+            ttl=header.ttl or DEFAULT_TTL,
+            message_type=header.type,
+        )
+        body: dict[str, Any]
+        if header.HasField("error"):
+            body = {"error": Error(header.error.code, header.error.reason)}
+        else:
+            records = {entry.name: _read_record(entry, read) for entry in header.records}
+            body = {"content": RecordDict(records)}
+        message: Message = Message(metadata=metadata, **body)  # type: ignore[call-overload]
+    except (DecodeError, TypeError, ValueError) as error:
+        raise PayloadError(f"damaged message: {error}") from None
+    return message
+
+
+def _read_record(
+    entry: pb.Record, read: Callable[[int], bytes]
+) -> ArrayRecord | ConfigRecord | MetricRecord:
+    if entry.kind == pb.Record.ARRAYS:
+        record = ArrayRecord()
+        for array in entry.arrays:
+            record[array.name] = Array(
+                array.dtype, tuple(array.shape), array.format, read(array.size)
+            )
+        return record
+    values = {value.name: _read_value(value) for value in entry.values}
+    return ConfigRecord(values) if entry.kind == pb.Record.CONFIG else MetricRecord(values)
+
+
+def _write_value(target: pb.Value, value: Any) -> None:
+    target.is_list = isinstance(value, list)
+    if items := value if target.is_list else [value]:
+        field = next(field for kind, field in _FIELDS.items() if isinstance(items[0], kind))
+        if field == "ints" and max(items) >= 2**63:
+            field = "large_ints"
+        getattr(target, field).extend(items)
+
+
+def _read_value(value: pb.Value) -> Any:
+    items = list(
+        value.ints
+        or value.floats
+        or value.strings
+        or value.blobs
+        or value.bools
+        or value.large_ints
+    )
+    if not value.is_list and len(items) != 1:
+        raise ValueError(f"'{value.name}' has no single value")
+    return items if value.is_list else items[0]

@@ -1,0 +1,17 @@
+"""The server: strategies, the round driver, the run folder, and the gRPC Grid."""
+
+import umbel.common  # noqa: F401  Turns telemetry off before Flower is imported.
+from umbel.server.grpc_grid import GrpcGrid
+from umbel.server.strategies import FedAdam, FedAvgM, FedMedian, FedProx, FedTrimmedAvg, FedYogi
+from umbel.server.strategy import FedAvg
+
+__all__ = [
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedMedian",
+    "FedProx",
+    "FedTrimmedAvg",
+    "FedYogi",
+    "GrpcGrid",
+]

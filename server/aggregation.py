@@ -1,0 +1,96 @@
+"""Combining a round's updates, which are folded in one at a time, in the order of client ids."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from umbel.common import schema
+from umbel.common.arrays import Tensors
+
+
+@dataclass(frozen=True)
+class Update:
+    # How the weights changed, and the buffers' new values.
+    delta: Tensor
+    buffers: Tensors
+    examples: int
+
+
+class Aggregator(Protocol):
+    def add(self, update: Update) -> None: ...
+
+    def result(self) -> tuple[Tensor, Tensors]:
+        """The combined change of the weights, and the new buffers."""
+
+
+def build_aggregator(settings: schema.Strategy) -> Aggregator:
+    if isinstance(settings, schema.Averaging):
+        return Mean(by_examples=settings.weighting == "examples")
+    return MiddleMean(settings.trim if isinstance(settings, schema.TrimmedMean) else 0.5)
+
+
+class Mean:
+    """A running weighted sum (McMahan et al., 2017). Integer buffers take the largest value."""
+
+    def __init__(self, by_examples: bool) -> None:
+        self._by_examples = by_examples
+        self._total = 0
+        self._delta = torch.empty(0)
+        self._buffers: Tensors = {}
+        self._types: dict[str, torch.dtype] = {}
+
+    def add(self, update: Update) -> None:
+        if not self._total:
+            self._delta = torch.zeros_like(update.delta)
+            self._types = {name: value.dtype for name, value in update.buffers.items()}
+        weight = update.examples if self._by_examples else 1
+        self._total += weight
+        self._delta.add_(update.delta, alpha=weight)
+        for name, value in update.buffers.items():
+            if value.is_floating_point():
+                self._buffers[name] = self._buffers.get(name, 0) + value.double() * weight
+            else:
+                self._buffers[name] = torch.maximum(self._buffers.get(name, value), value)
+
+    def result(self) -> tuple[Tensor, Tensors]:
+        buffers = {
+            name: (value / self._total).to(self._types[name])
+            if value.is_floating_point()
+            else value
+            for name, value in self._buffers.items()
+        }
+        return self._delta.div_(self._total), buffers
+
+
+class MiddleMean:
+    """The coordinate-wise trimmed mean (Yin et al., 2018). Trimming half gives the median.
+
+    It holds every update of the round, and ignores example counts, which a client could inflate.
+    """
+
+    _COORDINATES_AT_ONCE = 2**16
+
+    def __init__(self, trim: float) -> None:
+        self._trim = trim
+        self._updates: list[Update] = []
+
+    def add(self, update: Update) -> None:
+        self._updates.append(update)
+
+    def result(self) -> tuple[Tensor, Tensors]:
+        pieces = [update.delta.split(self._COORDINATES_AT_ONCE) for update in self._updates]
+        delta = torch.cat([self._middle(list(piece)) for piece in zip(*pieces, strict=True)])
+        buffers = {
+            name: self._middle([update.buffers[name] for update in self._updates])
+            for name in self._updates[0].buffers
+        }
+        return delta, buffers
+
+    def _middle(self, values: list[Tensor]) -> Tensor:
+        count, ranked = len(values), torch.stack(values).sort(dim=0).values
+        if not ranked.is_floating_point():
+            return ranked[count // 2].clone()
+        cut = min(int(self._trim * count + 1e-9), (count - 1) // 2)
+        return ranked[cut : count - cut].double().mean(dim=0).to(ranked.dtype)

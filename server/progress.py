@@ -1,0 +1,43 @@
+"""Showing a run's progress: a live bar on a terminal, and a line a round anywhere else."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TextColumn
+
+Show = Callable[[Mapping[str, float]], None]
+
+
+@contextmanager
+def show_progress(rounds_done: int, rounds: int) -> Iterator[Show]:
+    """Yield a function to call with each row of metrics."""
+    console, started = Console(), time.monotonic()
+    latest: dict[str, float] = {}
+
+    def figures(row: Mapping[str, float]) -> list[str]:
+        pace = (time.monotonic() - started) / (row["round"] - rounds_done)
+        left = timedelta(seconds=round(pace * (rounds - row["round"])))
+        accuracy = [f"accuracy {row['test_accuracy']:.2%}"] if "test_accuracy" in row else []
+        up, down = decimal(int(row["bytes_up"])), decimal(int(row["bytes_down"]))
+        return [*accuracy, f"up {up}", f"down {down}", f"{left} left"]
+
+    def print_line(row: Mapping[str, float]) -> None:
+        loss = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
+        print("  ".join([f"round {row['round']}/{rounds}", *loss, *figures(row)]), flush=True)
+
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield print_line
+        return
+    counter = TextColumn("round {task.completed}/{task.total}")
+    with Progress(counter, BarColumn(), TextColumn("{task.description}"), console=console) as bar:
+        task = bar.add_task("", total=rounds, completed=rounds_done)
+
+        def update(row: Mapping[str, float]) -> None:
+            latest.update(row)
+            bar.update(task, completed=row["round"], description="  ".join(figures(latest)))
+
+        yield update

@@ -1,0 +1,53 @@
+"""A round as rows of metrics.csv and clients.csv."""
+
+from umbel.common.jobs import TRAIN_LOSS
+from umbel.server.driver import Round
+
+METRICS_COLUMNS = (
+    *("round", "elapsed_s", "virtual_time", "train_loss", "test_loss", "test_accuracy"),
+    *("bytes_up", "bytes_down", "sparsity", "epsilon", "test_top5", "clients_used"),
+)
+CLIENTS_COLUMNS = (
+    *("round", "cid", "examples", "loss", "duration_s", "bytes_up", "bytes_down", "reason"),
+    *("test_examples", "test_loss", "test_accuracy", "test_top5"),
+)
+# Only these of the figures that clients report become columns, so that a client cannot add any.
+_SCORES = ("loss", "accuracy", "top5")
+_REPORTED = (
+    TRAIN_LOSS,
+    *(
+        f"{part}_{score}"
+        for part in ("client", "worst_client", "global_train")
+        for score in _SCORES
+    ),
+)
+
+
+def reported_figures(done: Round) -> dict[str, float]:
+    figures = {**done.train, **done.evaluation}
+    row = {name: value for name in _REPORTED if isinstance(value := figures.get(name), float)}
+    return row | {"clients_used": sum(not o.reason for o in done.outcomes.train.values())}
+
+
+def client_rows(done: Round) -> list[dict[str, object]]:
+    rows = []
+    for cid in sorted({*done.outcomes.train, *done.outcomes.evaluate}):
+        row: dict[str, object] = {"round": done.number, "cid": cid}
+        if traffic := done.traffic.get(cid):
+            row |= {"bytes_up": traffic.up, "bytes_down": traffic.down}
+        if evaluated := done.outcomes.evaluate.get(cid):
+            if evaluated.reason:
+                row["reason"] = f"evaluation: {evaluated.reason}"
+            elif (report := evaluated.report) and report.examples:
+                row["test_examples"] = report.examples
+                row |= {f"test_{score}": report.metrics.get(f"client_{score}") for score in _SCORES}
+        if trained := done.outcomes.train.get(cid):
+            if trained.reason:
+                row["reason"] = trained.reason
+            if trained.duration is not None:
+                row["duration_s"] = round(trained.duration, 6)
+            if trained.report:
+                row["examples"] = trained.report.examples
+                row["loss"] = trained.report.metrics.get(TRAIN_LOSS)
+        rows.append(row)
+    return rows

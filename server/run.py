@@ -1,0 +1,215 @@
+"""One run of an experiment, on any Grid: rounds, evaluation, records and checkpoints."""
+
+import logging
+import math
+import time
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from flwr.serverapp import Grid
+from rich.filesize import decimal
+
+from umbel.common.arrays import to_record
+from umbel.common.datasets import DataSet
+from umbel.common.devices import threads
+from umbel.common.errors import InputError, RunError
+from umbel.common.evaluation import evaluate
+from umbel.common.jobs import Briefing
+from umbel.common.layout import Layout
+from umbel.common.models import ModelFactory, build_model
+from umbel.common.partition import Partition
+from umbel.common.run_plan import RunPlan
+from umbel.common.storage import Tree
+from umbel.server.coordinator import Coordinator, new_run_id
+from umbel.server.driver import Round, diverged, drive
+from umbel.server.progress import show_progress
+from umbel.server.rows import client_rows, reported_figures
+from umbel.server.run_folder import RunFolder
+from umbel.server.strategies import strategy_class
+from umbel.server.weights_file import load_initial_weights
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Checks everything that it can before it creates the run folder. Use it in a `with` block."""
+
+    def __init__(
+        self, plan: RunPlan, data: DataSet, factory: ModelFactory, device: torch.device
+    ) -> None:
+        self.experiment = experiment = plan.experiment
+        self._test, self._device = data.test(), device
+        self._evaluation_threads = torch.get_num_threads()
+        self.partition = Partition(experiment, data)
+        self.model = build_model(factory, experiment, data)
+        self._layout = Layout.of_module(self.model)
+        self._check_model_fits(data)
+        self.rounds_done = 0
+        self.rows: list[dict[str, Any]] = []
+        self._totals: dict[str, float] = {"elapsed_s": 0.0, "bytes_up": 0, "bytes_down": 0}
+        self.folder = RunFolder(plan.out, True) if plan.out and plan.resume else None
+        try:
+            checkpoint = self.folder.load_checkpoint() if self.folder else None
+            if checkpoint is None and experiment.model.initial_weights:
+                load_initial_weights(self.model, Path(experiment.model.initial_weights))
+            if plan.out and self.folder is None:
+                self.folder = RunFolder(plan.out, False)
+            self._set_up(checkpoint)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.folder:
+            self.folder.close()
+
+    def execute(self, grid: Grid, facts: dict[str, Any], show: bool) -> None:
+        """Run the rounds that are left. `facts` go into run.json."""
+        if self.folder:
+            self.folder.begin(
+                self.experiment, self.rounds_done, facts | {"device": str(self._device)}
+            )
+            self.rows = self.folder.metrics.rows()
+        self._announce()
+        try:
+            if self.rounds_done < self.experiment.rounds:
+                with threads(self.experiment.train.threads):
+                    self._run_rounds(grid, show)
+        except BaseException as error:
+            if self.folder:
+                with suppress(RunError):
+                    interrupted = isinstance(error, KeyboardInterrupt)
+                    self.folder.set_status("interrupted" if interrupted else "failed", str(error))
+            raise
+        self._layout.load(self.model, self._coordinator.model)
+        if self.folder:
+            self.folder.set_status("finished")
+        self._conclude()
+
+    def _check_model_fits(self, data: DataSet) -> None:
+        try:
+            evaluate(self.model, self._test.subset(torch.arange(min(2, len(self._test)))), 2)
+        except (RuntimeError, IndexError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"model: it cannot score {data.num_classes} classes from inputs of shape "
+                f"{list(data.input_shape)}: {error}"
+            ) from error
+
+    def _set_up(self, checkpoint: Tree | None) -> None:
+        state = self.model.state_dict()
+        self._frozen = {name: state[name] for name in self._layout.frozen}
+        if checkpoint is not None:
+            self._restore(checkpoint)
+        self.briefing = Briefing.of(self.experiment, to_record(self._frozen))
+        self._coordinator = Coordinator(
+            self.experiment.strategy,
+            self._layout,
+            self._layout.snapshot(state),
+            run_id=self.folder.run_id if self.folder else new_run_id(),
+            briefing=self.briefing,
+        )
+        if checkpoint is not None:
+            self._coordinator.restore(checkpoint["server"])
+        self.model.to(self._device)
+
+    def _restore(self, checkpoint: Tree) -> None:
+        self.rounds_done, self._totals = checkpoint["round"], checkpoint["totals"]
+        if self.rounds_done > self.experiment.rounds:
+            raise InputError(f"rounds: the run has already done {self.rounds_done}; ask for more")
+        if checkpoint["entries"] != self._layout.describe():
+            raise InputError("model: its entries are not those of the model in the checkpoint")
+        for name, tensor in checkpoint["frozen"].items():
+            self._frozen[name].copy_(tensor)
+
+    def _run_rounds(self, grid: Grid, show: bool) -> None:
+        experiment, coordinator = self.experiment, self._coordinator
+        strategy = strategy_class(experiment.strategy)._for_run(
+            experiment, coordinator, checkpointed=self.folder is not None
+        )
+        strategy._runtime_of(grid).clients(experiment.partition.clients)
+        rounds = range(self.rounds_done + 1, experiment.rounds + 1)
+        began = time.monotonic() - self._totals["elapsed_s"]
+        display = show_progress(self.rounds_done, experiment.rounds) if show else nullcontext()
+        with display as show_row:
+            for done in drive(
+                strategy, grid, coordinator.arrays, rounds, is_evaluated=self._is_evaluated
+            ):
+                row = self._record(done, began)
+                if show_row:
+                    show_row(row)
+                del done
+
+    def _is_evaluated(self, number: int) -> bool:
+        return number % self.experiment.evaluation.every == 0 or number == self.experiment.rounds
+
+    def _record(self, done: Round, began: float) -> dict[str, float]:
+        if self.folder:
+            self.folder.clients.append(client_rows(done))
+        if done.failure:
+            raise RunError(done.failure)
+        row = {"round": done.number, **reported_figures(done)}
+        if self._is_evaluated(done.number):
+            row |= self._evaluate(done.number)
+        self._totals["elapsed_s"] = round(time.monotonic() - began, 4)
+        self._totals["bytes_up"] += done.bytes_up
+        self._totals["bytes_down"] += done.bytes_down
+        row |= self._totals
+        self.rows.append(row)
+        self.rounds_done = done.number
+        if self.folder:
+            self._save(self.folder, row)
+        return row
+
+    def _evaluate(self, number: int) -> dict[str, float]:
+        self._layout.load(self.model, self._coordinator.model)
+        with threads(self._evaluation_threads):
+            score = evaluate(self.model, self._test, self.experiment.evaluation.batch_size)
+        if not math.isfinite(score.loss):
+            raise RunError(diverged(number, f"the test loss is {score.loss}"))
+        return score.named("test") if score.examples else {}
+
+    def _save(self, folder: RunFolder, row: dict[str, float]) -> None:
+        """The checkpoint comes last: a round counts once it is there, and is redone if not."""
+        number = self.rounds_done
+        folder.metrics.append([row])
+        if self._is_evaluated(number):
+            folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
+        if number % self.experiment.checkpoint.every == 0 or number == self.experiment.rounds:
+            folder.save_checkpoint(
+                {
+                    "round": number,
+                    "totals": self._totals,
+                    "entries": self._layout.describe(),
+                    "frozen": self._frozen,
+                    "server": self._coordinator.state(),
+                }
+            )
+            self._coordinator.roster.mark_durable()
+
+    def _announce(self) -> None:
+        experiment, clients = self.experiment, self.experiment.partition.clients
+        log.info(
+            "Training %s (%s weights) on %s with %s: %d of %d clients a round",
+            experiment.model.name,
+            f"{self._layout.size:,}",
+            experiment.data.source,
+            experiment.strategy.name,
+            experiment.strategy.cohort_size(clients),
+            clients,
+        )
+        if self.rounds_done:
+            log.info("Resuming after round %d of %d", self.rounds_done, experiment.rounds)
+
+    def _conclude(self) -> None:
+        last = self.rows[-1] if self.rows else {}
+        labels = {"test_accuracy": "test accuracy", "client_accuracy": "on clients' own data"}
+        scores = [f"{text} {float(last[key]):.2%}" for key, text in labels.items() if last.get(key)]
+        sent = [f"{decimal(int(self._totals[f'bytes_{way}']))} {way}" for way in ("up", "down")]
+        log.info("Finished after round %d: %s", self.rounds_done, ", ".join(scores + sent))
+        if self.folder:
+            log.info("The model and the metrics are in %s", self.folder.path)

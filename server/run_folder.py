@@ -1,0 +1,95 @@
+"""The files that a run leaves, and resumes from."""
+
+import importlib.metadata
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from umbel.common.arrays import Tensors
+from umbel.common.errors import InputError
+from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
+from umbel.common.schema import Experiment
+from umbel.common.storage import (
+    FORMAT_VERSION,
+    Tree,
+    check_format_version,
+    load_tree,
+    save_tree,
+    serialise_tensors,
+    write_atomically,
+)
+from umbel.server.coordinator import new_run_id
+from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
+from umbel.server.tables import Table
+
+
+class RunFolder:
+    """Holds the folder's lock from its creation until `close`."""
+
+    metrics: Table
+    clients: Table
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        self.path = path
+        self.client_state = path / "checkpoint" / "clients"
+        self._checkpoint = path / "checkpoint" / "server.safetensors"
+        self._lock = FileLock(path / ".lock", thread_local=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"{path} is in use by another run; choose another --out") from None
+        except OSError as error:
+            raise InputError(f"cannot use {path} as a run folder: {error.strerror}") from None
+        try:
+            if not resume:
+                check_unused(path)
+            self._facts = self._read_facts()
+        except InputError:
+            self.close()
+            raise
+        self.run_id = int(self._facts["run_id"], 16)
+
+    def load_checkpoint(self) -> Tree | None:
+        return load_tree(self._checkpoint) if self._checkpoint.exists() else None
+
+    def begin(self, experiment: Experiment, rounds_done: int, facts: dict[str, Any]) -> None:
+        write_atomically(self.path / EXPERIMENT_FILE, tomli_w.dumps(experiment.table()).encode())
+        self._checkpoint.parent.mkdir(exist_ok=True)
+        self.metrics = Table(self.path / "metrics.csv", METRICS_COLUMNS, rounds_done)
+        self.clients = Table(self.path / "clients.csv", CLIENTS_COLUMNS, rounds_done)
+        packages = ("umbel", "flwr", "torch", "numpy", "grpcio")
+        versions = {name: importlib.metadata.version(name) for name in packages}
+        self._facts |= facts | {"versions": {"python": platform.python_version(), **versions}}
+        self.set_status("running")
+
+    def set_status(self, status: str, reason: str = "") -> None:
+        self._facts |= {"status": status, "reason": reason or None}
+        write_atomically(self.path / "run.json", f"{json.dumps(self._facts, indent=2)}\n".encode())
+
+    def save_checkpoint(self, state: Tree) -> None:
+        save_tree(self._checkpoint, state)
+
+    def save_model(self, state_dict: Tensors) -> None:
+        header = {"format": "pt", "format_version": str(FORMAT_VERSION)}
+        write_atomically(self.path / "model.safetensors", serialise_tensors(state_dict, header))
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _read_facts(self) -> dict[str, Any]:
+        path = self.path / "run.json"
+        if not path.exists() and not self._checkpoint.exists():
+            return {"format_version": FORMAT_VERSION, "run_id": f"{new_run_id():x}"}
+        try:
+            facts: dict[str, Any] = json.loads(path.read_bytes())
+            version = int(facts["format_version"])
+            int(facts["run_id"], 16)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is missing or damaged: {error}") from None
+        check_format_version(path, version)
+        return facts

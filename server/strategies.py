@@ -1,0 +1,45 @@
+"""The strategies besides FedAvg. Each takes FedAvg's arguments, and the keys of its [strategy]."""
+
+from umbel.common import schema
+from umbel.server.strategy import FedAvg
+
+
+class FedProx(FedAvg):
+    """Clients are pulled toward the global model with strength `mu` (Li et al., 2020)."""
+
+    _section = schema.FedProx
+
+
+class FedAvgM(FedAvg):
+    """Server momentum (Hsu et al., 2019): `server_lr`, `server_momentum`."""
+
+    _section = schema.FedAvgM
+
+
+class FedAdam(FedAvg):
+    """Adam on the server (Reddi et al., 2021): `server_lr`, `beta1`, `beta2`, `tau`."""
+
+    _section = schema.FedAdam
+
+
+class FedYogi(FedAvg):
+    """Yogi on the server (Reddi et al., 2021): `server_lr`, `beta1`, `beta2`, `tau`."""
+
+    _section = schema.FedYogi
+
+
+class FedMedian(FedAvg):
+    """The coordinate-wise median (Yin et al., 2018)."""
+
+    _section = schema.Median
+
+
+class FedTrimmedAvg(FedAvg):
+    """The coordinate-wise mean without the share `trim` at either end (Yin et al., 2018)."""
+
+    _section = schema.TrimmedMean
+
+
+def strategy_class(settings: schema.Strategy) -> type[FedAvg]:
+    classes = (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedMedian, FedTrimmedAvg)
+    return next(kind for kind in classes if kind._section is type(settings))

@@ -1,0 +1,243 @@
+"""FedAvg as a Flower Strategy. Every other strategy is this class with other parts."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from umbel.common import jobs, schema
+from umbel.common.arrays import to_tensors
+from umbel.common.errors import NonFiniteError, PayloadError, RunError, one_line
+from umbel.common.layout import Layout
+from umbel.common.randomness import stream
+from umbel.common.sections import parse
+from umbel.server import selection
+from umbel.server.aggregation import build_aggregator
+from umbel.server.coordinator import Coordinator, new_run_id
+from umbel.server.driver import drive
+from umbel.server.outcomes import Outcome, Outcomes, evaluation_figures, weighted_means
+from umbel.server.runtime import Exchange, Runtime, runtime_of
+from umbel.server.validation import check_loss, only_record, read_report
+
+log = logging.getLogger(__name__)
+
+_MOST_ATTEMPTS = 2
+
+
+class FedAvg(Strategy):
+    """Weighted averaging (McMahan et al., 2017), with every update validated.
+
+    Works with any ClientApp that Flower's own FedAvg works with. `clients_per_round`, `fraction`,
+    `weighting` and `mu` are as in an experiment's [strategy]. A round waits until `min_clients`
+    are connected. `evaluate_clients` says whether clients are sent evaluation messages.
+    """
+
+    _section: type[schema.Strategy] = schema.FedAvg
+
+    def __init__(
+        self,
+        *,
+        clients_per_round: int | None = None,
+        fraction: float | None = None,
+        weighting: Literal["examples", "uniform"] | None = None,
+        mu: float | None = None,
+        seed: int = 0,
+        min_clients: int = 2,
+        evaluate_clients: bool = True,
+        **settings: Any,
+    ) -> None:
+        settings |= {"clients_per_round": clients_per_round, "fraction": fraction}
+        settings |= {"weighting": weighting, "mu": mu}
+        given = {key: value for key, value in settings.items() if value is not None}
+        self._settings = parse(self._section, given, type(self).__name__)
+        self._seed, self._evaluate_clients = seed, evaluate_clients
+        self._min_clients = max(min_clients, clients_per_round or 1)
+        self._selector: selection.Selector = selection.uniform
+        self._grid: Grid | None = None
+        self._runtime: Runtime
+        self._coordinator: Coordinator | None = None
+        self._checkpointed = False
+        self._config = ConfigRecord()
+        self._outcomes = Outcomes()
+
+    @classmethod
+    def _for_run(
+        cls, experiment: schema.Experiment, coordinator: Coordinator, checkpointed: bool
+    ) -> Self:
+        strategy = cls(
+            seed=experiment.seed,
+            min_clients=experiment.partition.clients,
+            evaluate_clients=experiment.evaluation.clients or experiment.evaluation.train,
+            **experiment.strategy.model_dump(),
+        )
+        strategy._coordinator, strategy._checkpointed = coordinator, checkpointed
+        return strategy
+
+    def summary(self) -> None:
+        log.info("Strategy: %s", self._settings)
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """As Flower's, but updates are folded in as they come, and the bytes are counted."""
+        self._coordinator = None
+        result = Result(arrays=initial_arrays)
+
+        def evaluate_on_server(number: int) -> None:
+            if evaluate_fn and (metrics := evaluate_fn(number, result.arrays)) is not None:
+                result.evaluate_metrics_serverapp[number] = metrics
+
+        evaluate_on_server(0)
+        rounds = range(1, num_rounds + 1)
+        for done in drive(
+            self, grid, initial_arrays, rounds, timeout, train_config, evaluate_config
+        ):
+            if done.failure:
+                raise RunError(done.failure)
+            result.arrays = done.arrays
+            counts = {"bytes_up": done.bytes_up, "bytes_down": done.bytes_down}
+            result.train_metrics_clientapp[done.number] = MetricRecord({**done.train, **counts})
+            if done.evaluation:
+                result.evaluate_metrics_clientapp[done.number] = MetricRecord({**done.evaluation})
+            evaluate_on_server(done.number)
+        return result
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._outcomes = Outcomes()
+        clients = self._runtime_of(grid).clients(self._min_clients)
+        count = self._settings.cohort_size(len(clients))
+        cohort = self._selector(clients, count, stream(self._seed, "selection", server_round))
+        self._begin(server_round, arrays, config)
+        if self._settings.mu:
+            self._config[jobs.MU] = self._settings.mu
+        return [self._message(MessageType.TRAIN, cid) for cid in cohort]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        coordinator, aggregator = self._state(), build_aggregator(self._settings)
+
+        def fold(reply: RecordDict, outcome: Outcome) -> None:
+            report = outcome.report = read_report(only_record(reply, MetricRecord))
+            if not report.examples:
+                raise PayloadError("it has no examples")
+            update = coordinator.read_update(reply, report.examples)
+            check_loss(report)
+            aggregator.add(update)
+
+        self._outcomes.train = self._read_all(MessageType.TRAIN, server_round, replies, fold)
+        used = [outcome.report for outcome in self._outcomes.train.values() if not outcome.reason]
+        if not used:
+            return None, None
+        try:
+            coordinator.apply(aggregator)
+        except NonFiniteError as error:
+            self._outcomes.overflow = str(error)
+            return None, None
+        return ArrayRecord(dict(coordinator.arrays)), MetricRecord({**weighted_means(used)})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self._evaluate_clients:
+            return []
+        clients = self._runtime_of(grid).clients(self._min_clients)
+        self._begin(server_round, arrays, config)
+        return [self._message(MessageType.EVALUATE, cid) for cid in clients]
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        def read(reply: RecordDict, outcome: Outcome) -> None:
+            if jobs.ON_TRAINING_DATA in reply:
+                scores = jobs.record(reply, jobs.ON_TRAINING_DATA, MetricRecord)
+                outcome.on_training_data = read_report(scores)
+            if jobs.METRICS in reply or outcome.on_training_data is None:
+                outcome.report = read_report(only_record(reply, MetricRecord))
+
+        self._outcomes.evaluate = self._read_all(MessageType.EVALUATE, server_round, replies, read)
+        figures = evaluation_figures([o for o in self._outcomes.evaluate.values() if not o.reason])
+        return MetricRecord({**figures}) if figures else None
+
+    def _runtime_of(self, grid: Grid) -> Runtime:
+        if grid is not self._grid:
+            self._grid, self._runtime = grid, runtime_of(grid)
+        return self._runtime
+
+    def _state(self) -> Coordinator:
+        if self._coordinator is None:
+            raise RuntimeError("configure_train must be called first")
+        return self._coordinator
+
+    def _begin(self, server_round: int, arrays: ArrayRecord, config: ConfigRecord) -> None:
+        self._config = ConfigRecord({**config, jobs.ROUND: server_round})
+        if self._coordinator is None:
+            layout = Layout.of_state(state := to_tensors(arrays))
+            self._coordinator = Coordinator(
+                self._settings, layout, layout.snapshot(state), run_id=new_run_id()
+            )
+        else:
+            # A subclass or a wrapping strategy may have changed the model.
+            self._coordinator.adopt(arrays)
+        if not self._checkpointed:
+            self._coordinator.roster.mark_durable()
+
+    def _message(self, kind: str, cid: int, attempt: int = 0) -> Message:
+        content = self._state().job(cid, self._config, attempt)
+        return Message(content, self._runtime.node_of(cid), kind)
+
+    def _read_all(
+        self,
+        kind: str,
+        server_round: int,
+        replies: Iterable[Message],
+        read: Callable[[RecordDict, Outcome], None],
+    ) -> dict[int, Outcome]:
+        """Read replies in the order of client ids. A bad one is left out, with its reason."""
+
+        def sender(reply: Message) -> int:
+            return self._runtime.client_of(reply.metadata.src_node_id)
+
+        timeout = replies.timeout if isinstance(replies, Exchange) else 3600.0
+        outcomes = {}
+        for reply in replies if isinstance(replies, Exchange) else sorted(replies, key=sender):
+            outcome = outcomes[sender(reply)] = Outcome(sender(reply))
+            for attempt in range(1, _MOST_ATTEMPTS):
+                if not reply.has_error() or reply.error.code != jobs.OUT_OF_DATE:
+                    break
+                again = self._message(kind, outcome.cid, attempt)
+                (reply,) = Exchange(self._runtime, [again], timeout)
+            self._read_one(reply, outcome, read)
+            del reply
+            if outcome.reason:
+                log.warning(
+                    "Round %d: client %d is left out: %s", server_round, outcome.cid, outcome.reason
+                )
+        return outcomes
+
+    def _read_one(
+        self, reply: Message, outcome: Outcome, read: Callable[[RecordDict, Outcome], None]
+    ) -> None:
+        try:
+            if reply.has_error():
+                raise PayloadError(f"it failed: {reply.error.reason}")
+            if jobs.DURATION in (receipt := jobs.receipt(reply.content)):
+                outcome.duration = jobs.number(receipt, jobs.DURATION)
+            read(reply.content, outcome)
+        except PayloadError as error:
+            outcome.reason = one_line(str(error))
+            outcome.non_finite = isinstance(error, NonFiniteError)
+        else:
+            self._state().accept(outcome.cid, reply.content)

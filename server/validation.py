@@ -1,0 +1,73 @@
+"""Checking what a client sent, before any of it touches the model."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from flwr.app import ArrayRecord, MetricRecord, RecordDict
+from torch import Tensor
+
+from umbel.common import jobs
+from umbel.common.arrays import Tensors, to_tensors
+from umbel.common.errors import NonFiniteError, PayloadError
+from umbel.common.layout import Layout, Snapshot, all_finite, check_entries
+
+
+@dataclass(frozen=True)
+class Report:
+    examples: int
+    metrics: dict[str, float]
+
+
+def read_report(record: MetricRecord) -> Report:
+    examples = jobs.number(record, jobs.EXAMPLES)
+    if not 0 <= examples < 2**40 or examples != int(examples):
+        raise PayloadError(f"it claims {examples} examples")
+    metrics = {
+        name: float(value)
+        for name, value in record.items()
+        if name != jobs.EXAMPLES and not isinstance(value, list)
+    }
+    return Report(int(examples), metrics)
+
+
+def check_loss(report: Report) -> None:
+    if not math.isfinite(loss := report.metrics.get(jobs.TRAIN_LOSS, 0.0)):
+        raise NonFiniteError(f"its training loss is {loss}")
+
+
+def only_record(content: RecordDict, kind: type[jobs.RecordT]) -> jobs.RecordT:
+    """A reply's one record of a kind. Flower apps give it any name they like."""
+    found = [
+        record
+        for name, record in content.items()
+        if isinstance(record, kind) and not name.startswith(jobs.UMBEL)
+    ]
+    if len(found) != 1:
+        raise PayloadError(f"the reply has {len(found)} {kind.__name__}s, not one")
+    return found[0]
+
+
+def read_whole_model(content: RecordDict, layout: Layout, base: Snapshot) -> tuple[Tensor, Tensors]:
+    """The change of the weights, and the buffers, from a reply that holds a state dict."""
+    tensors = to_tensors(only_record(content, ArrayRecord))
+    check_entries(tensors, layout.travelling)
+    delta = torch.empty_like(base.weights)
+    before = layout.views(base.weights)
+    for name, target in layout.views(delta).items():
+        torch.sub(tensors[name].to(delta.dtype), before[name], out=target)
+    return delta, {name: tensors[name].clone() for name in layout.buffers}
+
+
+def check_values(delta: Tensor, buffers: Tensors, layout: Layout, base: Snapshot) -> None:
+    if not all_finite(delta):
+        name = next(name for name, view in layout.views(delta).items() if not all_finite(view))
+        raise NonFiniteError(f"'{name}' holds NaN or infinity")
+    for name, value in buffers.items():
+        if not value.is_floating_point():
+            continue
+        # A constant buffer, such as an attention mask, may rightly hold infinities.
+        if not (value.isfinite() | (value == base.buffers[name])).all():
+            raise NonFiniteError(f"'{name}' holds NaN or infinity")
+        if name.endswith("running_var") and (value < 0).any():
+            raise PayloadError(f"'{name}' is negative")

@@ -1,0 +1,99 @@
+"""Simulating an experiment."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from umbel.client.app import client_app
+from umbel.client.state import StateStore
+from umbel.client.worker import Worker
+from umbel.common.datasets import DataSet, in_memory, load_data_set
+from umbel.common.devices import resolve_devices
+from umbel.common.errors import InputError
+from umbel.common.examples import Examples
+from umbel.common.models import ModelFactory, build_model, find_factory
+from umbel.common.run_plan import RunPlan, plan_run
+from umbel.server.app import server_app, server_context
+from umbel.server.rows import METRICS_COLUMNS
+from umbel.server.run import Run
+from umbel.simulation.local_grid import LocalGrid
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class SimulationResult(NamedTuple):
+    model: nn.Module
+    metrics: "pd.DataFrame"
+
+
+def simulate(
+    experiment: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    model: ModelFactory | None = None,
+    train_data: Any = None,
+    test_data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    device: str = "auto",
+    progress: bool = False,
+) -> SimulationResult:
+    """Run an experiment, and return the trained model and a row of metrics for each round.
+
+    `experiment` is a file, or a dict of the same shape; `changes` holds dotted keys, like `--set`.
+    `model` is called as `model(input_shape, num_classes)`, in place of the experiment's.
+    `train_data` and `test_data` are torch Datasets of (input, class index), in place of its source.
+    Without `out`, no run folder is written.
+    """
+    import pandas as pd
+
+    source = Path(experiment) if isinstance(experiment, str | os.PathLike) else experiment
+    plan = plan_run(source, dict(changes or {}), None if out is None else Path(out), resume)
+    if (train_data is None) != (test_data is None):
+        raise InputError("give both train_data and test_data, or neither")
+    if isinstance(model, nn.Module):
+        raise InputError("model should build the module: pass a function of (input_shape, classes)")
+    data = None
+    if train_data is not None:
+        data = in_memory(Examples.of_dataset(train_data), Examples.of_dataset(test_data))
+    factory = model
+    if model is not None and not plan.experiment.model.is_own_code:
+        # The keys of [model] then belong to a built-in model, not to this one.
+        def factory(input_shape: tuple[int, ...], num_classes: int, **_: Any) -> nn.Module:
+            return model(input_shape, num_classes)
+
+    run = run_simulation(plan, device, progress, factory, data)
+    metrics = pd.DataFrame(run.rows)
+    columns = list(dict.fromkeys([*METRICS_COLUMNS, *metrics.columns]))
+    return SimulationResult(run.model.eval(), metrics.reindex(columns=columns).apply(pd.to_numeric))
+
+
+def run_simulation(
+    plan: RunPlan,
+    device: str,
+    show: bool,
+    factory: ModelFactory | None = None,
+    data: DataSet | None = None,
+) -> Run:
+    experiment, devices = plan.experiment, resolve_devices(device)
+    factory = factory or find_factory(experiment.model, plan.code_folder)
+    data = data or load_data_set(experiment.data.source)
+    data.train()
+    with ExitStack() as stack:
+        run = stack.enter_context(Run(plan, data, factory, devices[0]))
+        if run.folder:
+            state_folder = run.folder.client_state
+        else:
+            state_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-")))
+        model = build_model(factory, experiment, data)
+        worker = Worker(experiment, data, run.partition, model, devices, StateStore(state_folder))
+        worker.set_frozen(run.briefing.frozen)
+        grid = LocalGrid(client_app(lambda cid, content: worker), experiment.partition.clients)
+        server_app(run, {"runtime": "local"}, show)(grid, server_context())
+    return run
