@@ -50,6 +50,8 @@ def read_toml(path: Path) -> Table:
     except OSError as error:
         raise InputError(f"{path}: cannot read this file: {error.strerror}") from None
     text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if not text.strip():
+        raise InputError(f"{path} is empty; leave out the file to run the demo")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -117,6 +117,8 @@ def _describe(problem: ErrorDetails) -> str:
         path, text = [*path, context["key"]], problem["msg"]
     elif problem["type"] == "value_error":
         text = str(context["error"])
+    elif problem["type"] == "missing":
+        text = "is needed, and has no default"
     elif problem["type"] == "model_type":
         text = f"should be a table of keys, written [{'.'.join(path)}], not {given!r}"
     else:

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from processes import Launcher
+
+from umbel.common.datasets import find_folder
+from umbel.common.flower_internals import allow_messages
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+# The tests run two at a time.
+torch.set_num_threads(1)
+allow_messages()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def require_data():
+    def require(name):
+        if find_folder(name) is None:
+            stop = pytest.fail if os.environ.get("UMBEL_REQUIRE_DATA") else pytest.skip
+            stop(f"{name} is not in $UMBEL_DATA")
+
+    return require
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts commands as real processes, in a scratch folder, and ends them after the test."""
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.kill_all()

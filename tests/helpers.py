@@ -1,0 +1,79 @@
+import csv
+from pathlib import Path
+
+import safetensors.torch
+import tomli_w
+import torch
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from umbel.common.arrays import to_record, to_tensors
+from umbel.common.experiment import load_experiment
+from umbel.simulation import LocalGrid, simulate
+
+ROOT = Path(__file__).parent.parent
+SMALL = {
+    "rounds": 3,
+    "data": {"train_examples": 240},
+    "partition": {"clients": 3},
+    "model": {"hidden": [16]},
+    "train": {"batch_size": 16},
+}
+
+
+def experiment(changes=None):
+    return load_experiment(SMALL, changes or {})
+
+
+def experiment_file(folder, changes=None):
+    path = folder / "small.toml"
+    path.write_text(tomli_w.dumps(experiment(changes).table()))
+    return path
+
+
+def run_small(changes=None, **options):
+    return simulate(SMALL, changes=changes, **{"device": "cpu", **options})
+
+
+def trained(changes=None, **options):
+    return run_small(changes, **options).model.state_dict()
+
+
+def saved_model(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+def rows(path, without=()):
+    with path.open() as file:
+        return [{k: v for k, v in row.items() if k not in without} for row in csv.DictReader(file)]
+
+
+def same_bits(first, second):
+    return first.keys() == second.keys() and all(
+        first[name].dtype == second[name].dtype and torch.equal(first[name], second[name])
+        for name in first
+    )
+
+
+def scripted_grid(answers):
+    """A Grid on which client i answers every training job with answers[i], a (state, count)."""
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        state, examples = answers[context.node_id]
+        metrics = MetricRecord({"num-examples": examples})
+        content = RecordDict({"arrays": to_record(state), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    return LocalGrid(app, len(answers))
+
+
+def aggregate(strategy_class, start, answers, rounds=1, **settings):
+    """The global model after the clients gave these answers."""
+    strategy = strategy_class(min_clients=1, evaluate_clients=False, **settings)
+    return to_tensors(strategy.start(scripted_grid(answers), to_record(start), rounds).arrays)
+
+
+def weights(*values):
+    return {"w": torch.tensor(values, dtype=torch.float32)}

@@ -1,0 +1,57 @@
+"""Installed copies, run from outside the checkout through their real entry points."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from helpers import ROOT, rows
+from processes import free_address
+
+PACKAGE_FILES = ["pyproject.toml", "README.md", "LICENSE"]
+PACKAGES = ["cli", "client", "common", "server", "simulation"]
+
+
+def install(folder, how):
+    """A new environment that borrows this one's dependencies, but has its own copy of Umbel."""
+    source = folder / "source"
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("*.pyc"))
+    for name in PACKAGE_FILES:
+        shutil.copy(ROOT / name, source)
+    venv.create(folder / "env", symlinks=True)
+    (site,) = (folder / "env" / "lib").glob("python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [folder / "env" / "bin" / "python", "-m", "pip", "-q"]
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if how == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "-w", folder, source], check=True)
+        (target,) = folder.glob("umbel-*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+            subprocess.run([*git, *step], check=True)
+        target = f"git+{source.as_uri()}"
+    subprocess.run([*pip, "install", *offline, "--ignore-installed", target], check=True)
+    shutil.rmtree(source)
+    assert all((site / "umbel" / package / "py.typed").exists() for package in PACKAGES)
+    assert (site / "umbel" / "common" / "wire.proto").exists()
+    return folder / "env" / "bin"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the demo is a shell script")
+@pytest.mark.parametrize(
+    ("how", "command"),
+    [("wheel", ["bash", ROOT / "examples" / "demo.sh"]), ("git", ["umbel", "simulate"])],
+)
+def test_an_installed_copy_runs_the_demo(tmp_path, how, command):
+    programs = install(tmp_path, how)
+    environment = os.environ | {
+        "PATH": f"{programs}{os.pathsep}{os.defpath}",
+        "UMBEL_DEMO_ADDRESS": free_address(),
+    }
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+    assert float(rows(tmp_path / "runs" / "demo-1" / "metrics.csv")[-1]["test_accuracy"]) >= 0.95
