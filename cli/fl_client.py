@@ -46,10 +46,10 @@ def fl_client(
         from umbel.client.app import client_app
         from umbel.client.connection import connect
         from umbel.client.site import Site
-        from umbel.client.state import StateStore, default_state_folder
+        from umbel.client.state import FolderStore, default_state_folder
         from umbel.common.devices import resolve_devices
 
-        store = StateStore(state or default_state_folder())
+        store = FolderStore(state or default_state_folder())
         site = Site(
             resolve_devices(device), store, own, experiment.parent if experiment else Path()
         )

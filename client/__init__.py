@@ -2,5 +2,6 @@
 
 import umbel.common  # noqa: F401  Turns telemetry off before Flower is imported.
 from umbel.client.connection import connect
+from umbel.client.mod import compression_mod
 
-__all__ = ["connect"]
+__all__ = ["compression_mod", "connect"]

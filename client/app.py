@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from umbel.client.hosting import answering_resends
 from umbel.client.worker import Worker
 from umbel.common import jobs
 
@@ -17,10 +18,10 @@ def client_app(find_worker: Callable[[int, RecordDict], Worker]) -> ClientApp:
     ) -> Callable[[Message, Context], Message]:
         def handle(message: Message, context: Context) -> Message:
             cid, content = int(context.node_config[jobs.CLIENT_ID]), message.content
-            try:
-                return Message(work(find_worker(cid, content), cid, content), reply_to=message)
-            except jobs.OutOfDateError:
-                return Message(Error(jobs.OUT_OF_DATE, "out of date"), reply_to=message)
+            return answering_resends(
+                message,
+                lambda: Message(work(find_worker(cid, content), cid, content), reply_to=message),
+            )
 
         return handle
 

@@ -1,6 +1,7 @@
 """Objectives and gradient rules. A technique takes a rule and returns a rule."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -61,3 +62,49 @@ def proximal(inner: GradientRule, weights: Tensors, anchor: Tensors, mu: float) 
         return loss
 
     return rule
+
+
+def norm_gradient(values: Tensor, order: Literal[1, 2, "max"], dims: tuple[int, ...]) -> Tensor:
+    """The gradient of a norm over these dimensions. It is not squared, and is 0 at the origin."""
+    if order == 1:
+        return values.sign()
+    if order == 2:
+        norm = torch.linalg.vector_norm(values, dim=dims, keepdim=True)
+        return values / torch.where(norm > 0, norm, 1)
+    peaks = values.abs() == values.abs().amax(dims, keepdim=True)
+    return values.sign() * peaks / peaks.sum(dims, keepdim=True)
+
+
+def penalised(
+    inner: GradientRule, weights: Tensors, strength: float, order: Literal[1, 2, "max"]
+) -> GradientRule:
+    """Add the sum of the tensors' norms to the loss, as in FedDIP (Long et al., 2023)."""
+
+    def rule(model: nn.Module, batch: Batch) -> Tensor:
+        loss = inner(model, batch)
+        for weight in weights.values():
+            if weight.grad is not None:
+                gradient = norm_gradient(weight.detach(), order, tuple(range(weight.ndim)))
+                weight.grad.add_(gradient, alpha=strength)
+        return loss
+
+    return rule
+
+
+def straight_through(inner: GradientRule, weights: Tensors, masks: Tensors) -> GradientRule:
+    """Take the gradient at the masked weights, for all of them, so that pruned ones can return."""
+
+    def rule(model: nn.Module, batch: Batch) -> Tensor:
+        unmasked = {name: weights[name].detach().clone() for name in masks}
+        apply_masks(weights, masks)
+        loss = inner(model, batch)
+        for name, values in unmasked.items():
+            weights[name].detach().copy_(values)
+        return loss
+
+    return rule
+
+
+def apply_masks(weights: Tensors, masks: Tensors) -> None:
+    for name, keep in masks.items():
+        weights[name].detach().mul_(keep)

@@ -1,15 +1,27 @@
 """Calling any ClientApp the way Flower's runtimes do."""
 
+from collections.abc import Callable
+
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 
-from umbel.common.errors import InputError, RunError
+from umbel.common.errors import InputError, RunError, UndecodableError
 from umbel.common.flower_internals import APP_RAISED, RUN_ID
-from umbel.common.jobs import CLIENT_ID
+from umbel.common.jobs import CLIENT_ID, OUT_OF_DATE, UNDECODABLE, OutOfDateError
 
 
 def client_context(cid: int, clients: int, run_config: UserConfig | None = None) -> Context:
     node_config: UserConfig = {CLIENT_ID: cid, "num-partitions": clients}
     return Context(RUN_ID, cid, node_config, RecordDict(), dict(run_config or {}))
+
+
+def answering_resends(message: Message, answer: Callable[[], Message]) -> Message:
+    """The answer, or else the error that asks the server to send the job again."""
+    try:
+        return answer()
+    except OutOfDateError:
+        return Message(Error(OUT_OF_DATE, "out of date"), reply_to=message)
+    except UndecodableError:
+        return Message(Error(UNDECODABLE, "undecodable"), reply_to=message)
 
 
 def failure_reply(message: Message, error: Exception) -> Message:

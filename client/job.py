@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from umbel.client.batches import BatchPlan
+from umbel.client.link import Download
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Snapshot
 from umbel.common.storage import Tree
@@ -14,16 +15,17 @@ from umbel.common.storage import Tree
 class Job:
     cid: int
     ticket: Ticket
-    start: Snapshot
+    download: Download
     # The client's rows of the training set.
     rows: Tensor
     plan: BatchPlan
     rates: list[float]
     mu: float
-    # Seeds dropout and any other randomness in the model.
+    # The strength of FedDIP's norm penalty, and whether masked weights train and are sent too.
+    penalty: float
+    regrow: bool
+    # Seeds dropout, and any other randomness in the model or the upload's codec.
     seed: int
-    # What the client kept from its last accepted job.
-    state: Tree
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,5 @@ class Trained:
     loss: Tensor
     # The entries of the client's state that training changed.
     state: Tree
+    # The weights after the first epoch, for a technique that asks for them.
+    after_first_epoch: Tensor | None = None

@@ -13,9 +13,12 @@ from umbel.client.job import Job, Trained
 from umbel.client.optimizers import build_optimizer, optimizer_state
 from umbel.client.schedules import Plateau
 from umbel.common import schema
+from umbel.common.arrays import Tensors
+from umbel.common.compression_schema import FedDip, SubFedAvg
 from umbel.common.evaluation import placement
 from umbel.common.examples import Batch, Examples
 from umbel.common.layout import Layout
+from umbel.common.masks import prunable_names
 from umbel.common.randomness import seeded_torch
 from umbel.common.storage import Tree
 
@@ -46,6 +49,7 @@ class Trainer:
         cancelled: threading.Event | None = None,
     ) -> None:
         self._settings, self._schedule = experiment.train, experiment.schedule
+        self._pruning = experiment.pruning
         self._model = model.to(devices[0])
         self._layout = Layout.of_module(model)
         self._weights: dict[str, Tensor] = {
@@ -57,29 +61,37 @@ class Trainer:
 
     def train(self, job: Job, examples: Examples) -> Trained:
         """Run a job on the client's own examples."""
-        self._layout.load(self._model, job.start)
-        optimizer = build_optimizer(self._settings, self._weights, job.state.get("optimizer", {}))
+        self._layout.load(self._model, job.download.model)
+        optimizer = build_optimizer(
+            self._settings, self._weights, job.download.state.get("optimizer", {})
+        )
         # A modest first scale, as each round starts anew and every overflow costs a step.
         scaled = self._settings.precision == "float16"
         scaler = torch.amp.GradScaler(self._device.type, init_scale=2.0**10, enabled=scaled)
-        plateau = self._plateau(job.state)
+        plateau = self._plateau(job.download.state)
+        masks = self._masks(job)
+        rule = self._rule(job, masks, scaler, optimizer)
 
         def step(index: int) -> None:
             optimizer.param_groups[0]["lr"] = job.rates[index] * (plateau.factor if plateau else 1)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+            # After the step, where neither momentum nor noise can undo it.
+            gradients.apply_masks(self._weights, {} if job.regrow else masks)
 
         order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
         batches = (examples.batch(rows, self._device, self._dtype) for rows in order.split(sizes))
         losses: list[Tensor] = []
-        epoch_start = 0
+        epoch_start, after_first_epoch = 0, None
         optimizer.zero_grad()
         with seeded_torch(job.seed, self._device):
-            for loss in steps(self._forward, batches, self._rule(job, scaler, optimizer), step):
+            for loss in steps(self._forward, batches, rule, step):
                 if self._cancelled.is_set():
                     raise CancelledError
                 losses.append(loss)
+                if isinstance(self._pruning, SubFedAvg) and len(losses) == job.plan.steps_per_epoch:
+                    after_first_epoch = self._layout.snapshot(self._model.state_dict()).weights
                 if plateau and len(losses) in (epoch_start + job.plan.steps_per_epoch, len(sizes)):
                     plateau.observe(_mean_from(epoch_start, losses, sizes).item())
                     epoch_start = len(losses)
@@ -90,10 +102,16 @@ class Trainer:
         if plateau and self._schedule.scope == "run":
             state["plateau"] = asdict(plateau)
         model = self._layout.snapshot(self._model.state_dict())
-        return Trained(model, _mean_from(job.plan.scored_from, losses, sizes), state)
+        return Trained(
+            model, _mean_from(job.plan.scored_from, losses, sizes), state, after_first_epoch
+        )
 
     def _rule(
-        self, job: Job, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer
+        self,
+        job: Job,
+        masks: Tensors,
+        scaler: torch.amp.GradScaler,
+        optimizer: torch.optim.Optimizer,
     ) -> GradientRule:
         objective: gradients.Objective = gradients.cross_entropy
         if (precision := self._settings.precision) != "float32":
@@ -101,10 +119,24 @@ class Trainer:
         rule = gradients.backprop(objective, scaler, optimizer)
         if self._settings.clip is not None:
             rule = gradients.clipped(rule, self._weights, self._settings.clip)
+        if job.penalty and isinstance(self._pruning, FedDip):
+            names = prunable_names(self._layout) if self._pruning.prune else list(self._weights)
+            weights = {name: self._weights[name] for name in names}
+            rule = gradients.penalised(rule, weights, job.penalty, self._pruning.penalty_norm)
+        if job.regrow:
+            rule = gradients.straight_through(rule, self._weights, masks)
         if job.mu:
-            anchor = self._layout.views(job.start.weights.to(self._device))
+            anchor = self._layout.views(job.download.model.weights.to(self._device))
             rule = gradients.proximal(rule, self._weights, anchor, job.mu)
         return rule
+
+    def _masks(self, job: Job) -> Tensors:
+        if job.download.mask is None:
+            return {}
+        views = self._layout.views(job.download.mask.to(self._device))
+        return {
+            name: views[name].to(self._weights[name].dtype) for name in prunable_names(self._layout)
+        }
 
     def _plateau(self, state: Tree) -> Plateau | None:
         if not isinstance(self._schedule, schema.PlateauSchedule):

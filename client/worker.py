@@ -10,22 +10,25 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import nn
 
+from umbel.client import sub_fedavg
 from umbel.client.batches import plan_batches
 from umbel.client.job import Job, Trained
+from umbel.client.link import Download, Link
 from umbel.client.schedules import round_rates
 from umbel.client.state import StateStore
 from umbel.client.training import Trainer
 from umbel.common import jobs, schema
-from umbel.common.arrays import to_record, to_tensors
+from umbel.common.arrays import to_tensors
+from umbel.common.compression_schema import SubFedAvg
 from umbel.common.datasets import DataSet
 from umbel.common.devices import has_room, threads
 from umbel.common.evaluation import evaluate
 from umbel.common.examples import Examples
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Layout, Snapshot, check_entries, copy_into
+from umbel.common.masks import Mask, masked
 from umbel.common.partition import Partition
 from umbel.common.randomness import derive, stream
-from umbel.common.storage import Tree
 
 
 class Worker:
@@ -44,6 +47,8 @@ class Worker:
         self.experiment, self.data, self.model = experiment, data, model
         self.layout = Layout.of_module(model)
         self.partition = partition
+        initial = self.layout.snapshot(model.state_dict()).weights.cpu()
+        self._link = Link(self.layout, experiment.compression.up, initial)
         self._trainer = Trainer(experiment, model, devices, cancelled)
         self._device, self._store = devices[0], store
         self._batch_norm = any(
@@ -69,20 +74,22 @@ class Worker:
         experiment, ticket = self.experiment, Ticket.read(content)
         config = jobs.record(content, jobs.CONFIG, ConfigRecord)
         round_number = int(jobs.number(config, jobs.ROUND))
-        state = self._store.load(cid, ticket)
         rows = self.partition.train[cid]
+        if isinstance(experiment.pruning, SubFedAvg):
+            rows = rows[: sub_fedavg.training_count(len(rows), experiment.pruning)]
         rng = stream(experiment.seed, "batches", round_number, cid)
         plan = plan_batches(len(rows), experiment.train, rng, batch_norm=self._batch_norm)
         return Job(
             cid=cid,
             ticket=ticket,
-            start=self._receive(content),
+            download=self._receive(cid, content),
             rows=rows,
             plan=plan,
             rates=round_rates(experiment, round_number, len(plan.sizes), plan.steps_per_epoch),
             mu=jobs.number(config, jobs.MU, default=0.0),
+            penalty=jobs.number(config, jobs.PENALTY, default=0.0),
+            regrow=bool(config.get(jobs.REGROW)),
             seed=derive(experiment.seed, "dropout", round_number, cid),
-            state=state,
         )
 
     def train(self, job: Job) -> Trained:
@@ -90,34 +97,50 @@ class Worker:
 
     def finish(self, job: Job, trained: Trained, duration: float) -> RecordDict:
         metrics = MetricRecord({jobs.EXAMPLES: len(job.rows), jobs.TRAIN_LOSS: trained.loss.item()})
-        reply = RecordDict(
-            {jobs.ARRAYS: to_record(self.layout.tensors(trained.model)), jobs.METRICS: metrics}
+        reply = RecordDict({jobs.METRICS: metrics})
+        sent = self._link.send(
+            reply,
+            job.download,
+            trained.model,
+            derive(job.seed, "upload"),
+            everything=job.regrow,
+            new_mask=self._next_own_mask(job, trained),
         )
-        self._keep(job.cid, job.ticket, job.state | trained.state, reply)
+        self._store.keep(job.cid, job.ticket, job.download.state | trained.state | sent, reply)
         jobs.receipt(reply)[jobs.DURATION] = duration
         return reply
 
     def evaluate(self, cid: int, content: RecordDict) -> RecordDict:
-        """Score the global model on the client's test data, its training data, or both."""
+        """Score the global model, or the client's own sub-network of it."""
         settings = self.experiment.evaluation
         reply = RecordDict()
         with threads(self.experiment.train.threads):
-            self.layout.load(self.model, self._receive(content))
+            download = self._receive(cid, content)
+            self.layout.load(self.model, download.model)
             if settings.clients:
                 reply[jobs.METRICS] = self._score("test", cid, "client")
             if settings.train:
                 reply[jobs.ON_TRAINING_DATA] = self._score("train", cid, "global_train")
+        if download.is_packed:
+            self._store.keep(cid, Ticket.read(content), download.state, reply)
         return reply
 
-    def _receive(self, content: RecordDict) -> Snapshot:
-        tensors = to_tensors(jobs.record(content, jobs.ARRAYS, ArrayRecord))
-        check_entries(tensors, self.layout.travelling)
-        return self.layout.snapshot(tensors)
+    def _receive(self, cid: int, content: RecordDict) -> Download:
+        return self._link.receive(content, self._store.load(cid, Ticket.read(content)))
 
-    def _keep(self, cid: int, ticket: Ticket, state: Tree, reply: RecordDict) -> None:
-        if state:
-            self._store.save(cid, ticket, state)
-            jobs.receipt(reply)[jobs.SAVED] = 1
+    def _next_own_mask(self, job: Job, trained: Trained) -> Mask:
+        settings, share = self.experiment.pruning, self._share("train", job.cid)
+        if not isinstance(settings, SubFedAvg) or trained.after_first_epoch is None:
+            return None
+        weights, early = trained.model.weights.cpu(), trained.after_first_epoch.cpu()
+
+        def accuracy_with(mask: torch.Tensor) -> float:
+            self.layout.load(self.model, Snapshot(masked(weights, mask), trained.model.buffers))
+            held_out = share.subset(torch.arange(len(job.rows), len(share)))
+            return evaluate(self.model, held_out, self.experiment.evaluation.batch_size).accuracy
+
+        mask = job.download.mask
+        return sub_fedavg.next_mask(settings, self.layout, mask, early, weights, accuracy_with)
 
     def _score(self, part: Literal["train", "test"], cid: int, prefix: str) -> MetricRecord:
         score = evaluate(self.model, self._share(part, cid), self.experiment.evaluation.batch_size)

@@ -17,8 +17,8 @@ Tensors = dict[str, Tensor]
 
 _NUMPY = "numpy.ndarray"
 # Little-endian values with no header, for bfloat16, which NumPy lacks.
-_RAW = "umbel.raw"
-_DTYPES: dict[str, torch.dtype] = {
+RAW = "umbel.raw"
+DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
     for name in (
         *("float16", "bfloat16", "float32", "float64", "bool"),
@@ -39,7 +39,7 @@ def can_travel(tensor: object) -> bool:
     return (
         isinstance(tensor, Tensor)
         and tensor.layout == torch.strided
-        and dtype_name(tensor.dtype) in _DTYPES
+        and dtype_name(tensor.dtype) in DTYPES
     )
 
 
@@ -58,18 +58,18 @@ def over_bytes(data: bytes | memoryview, dtype: torch.dtype) -> Tensor:
 def to_array(tensor: Tensor) -> Array:
     dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
     if tensor.dtype == torch.bfloat16:
-        return Array(dtype, shape, _RAW, bytes(raw_bytes(tensor)))
+        return Array(dtype, shape, RAW, bytes(raw_bytes(tensor)))
     return Array(dtype, shape, _NUMPY, _numpy_header(dtype, shape) + raw_bytes(tensor))
 
 
 def to_tensor(array: Array) -> Tensor:
     """A read-only view of an Array. Its declared size is checked, and nothing is allocated."""
-    dtype, shape = _DTYPES.get(array.dtype), tuple(array.shape)
-    if dtype is None or array.stype not in (_NUMPY, _RAW):
+    dtype, shape = DTYPES.get(array.dtype), tuple(array.shape)
+    if dtype is None or array.stype not in (_NUMPY, RAW):
         raise PayloadError(f"unsupported type {array.dtype!r} in format {array.stype!r}")
     if len(shape) > 32 or not all(0 <= size < 2**40 for size in shape):
         raise PayloadError("impossible shape")
-    start, column_major = (0, False) if array.stype == _RAW else _read_numpy_header(array)
+    start, column_major = (0, False) if array.stype == RAW else _read_numpy_header(array)
     if len(array.data) - start != math.prod(shape) * dtype.itemsize:
         raise PayloadError(f"{len(array.data) - start} bytes do not fill the shape {list(shape)}")
     flat = over_bytes(memoryview(array.data)[start:], dtype)

@@ -20,6 +20,10 @@ class NonFiniteError(PayloadError):
     """A model or an update holds NaN or infinity."""
 
 
+class UndecodableError(PayloadError):
+    """A lattice payload is sound, but the receiver's model is too far away for its bits."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Name the nearest known word, or all of them when none is near."""
     known = list(known)

@@ -22,7 +22,9 @@ def load_experiment(source: Path | Mapping[str, Any] | None, changes: Table) -> 
     else:
         table, origin = copy.deepcopy(dict(source or {})), "experiment"
     # A change of kind comes first, as it clears keys that the other changes may set again.
-    for key in sorted(changes, key=lambda key: not key.endswith((".name", ".scheme"))):
+    for key in sorted(
+        changes, key=lambda key: not key.endswith((".name", ".scheme", ".codec", ".method"))
+    ):
         _change(table, key, changes[key])
     _anchor_paths(table, Path.cwd())
     if changes:

@@ -15,6 +15,7 @@ from umbel.common.sections import parse
 # The names that Flower's own strategies and templates use.
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, EXAMPLES, MU, TRAIN_LOSS = "server-round", "num-examples", "proximal-mu", "train_loss"
+PENALTY, REGROW = "norm-penalty", "regrow"
 CLIENT_ID = "partition-id"
 
 # The names of Umbel's own records all start with this.
@@ -24,6 +25,8 @@ ON_TRAINING_DATA = "umbel.train"
 DURATION, SAVED = "seconds", "saved"
 # The error code of a client that lacks what a job builds on, and needs it sent in full.
 OUT_OF_DATE = 100
+# The error code of a client that needs a lattice download again, with more bits.
+UNDECODABLE = 101
 
 _BRIEFING, _FROZEN = "umbel.briefing", "umbel.frozen"
 
@@ -40,6 +43,18 @@ def record(content: RecordDict, name: str, kind: type[RecordT]) -> RecordT:
     return found
 
 
+def name_of_only(content: RecordDict, kind: type[RecordT]) -> str:
+    """The name of a reply's one record of a kind. Flower apps may call it anything."""
+    names = [
+        name
+        for name, found in content.items()
+        if isinstance(found, kind) and not name.startswith(UMBEL)
+    ]
+    if len(names) != 1:
+        raise PayloadError(f"the reply has {len(names)} {kind.__name__}s, not one")
+    return names[0]
+
+
 def number(values: ConfigRecord | MetricRecord, key: str, default: float | None = None) -> float:
     if isinstance(found := values.get(key, default), bool) or not isinstance(found, int | float):
         raise PayloadError(f"the message has no number '{key}'")
@@ -47,7 +62,7 @@ def number(values: ConfigRecord | MetricRecord, key: str, default: float | None 
 
 
 def receipt(reply: RecordDict) -> ConfigRecord:
-    """The record in which a reply says how its job went, added if need be."""
+    """A message's UMBEL record, added if need be. In a reply, it says how the job went."""
     if UMBEL not in reply:
         reply[UMBEL] = ConfigRecord()
     return record(reply, UMBEL, ConfigRecord)
@@ -58,7 +73,7 @@ class Ticket(NamedTuple):
 
     run: int
     job: int
-    # The number of rounds behind the model that the job starts from.
+    # Counts the global models, up to the one that the job starts from.
     version: int
     # The job after which the client's state is the one to go on from. 0 for none.
     accepted: int
@@ -66,8 +81,8 @@ class Ticket(NamedTuple):
     durable: int
     # The checksum of the briefing in force.
     briefing: int
-    # How often this job has been sent before.
-    attempt: int
+    # 1 if the job assumes nothing about what the client holds.
+    full: int
 
     def write(self, content: RecordDict) -> None:
         content[UMBEL] = ConfigRecord({"ticket": list(self)})

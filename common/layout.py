@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from umbel.common.arrays import Tensors, can_travel, dtype_name
+from umbel.common.arrays import DTYPES, Tensors, can_travel, dtype_name
 from umbel.common.errors import InputError, PayloadError, listing
 
 
@@ -86,13 +86,21 @@ class Layout:
         }
         return cls(state, weights)
 
-    def describe(self) -> list[str]:
-        """Text that is equal for two layouts exactly when their snapshots are interchangeable."""
-        groups = {"weight": self.weights, "buffer": self.buffers, "frozen": self.frozen}
+    @classmethod
+    def of_description(cls, description: list[list[Any]]) -> Self:
+        state = {
+            name: torch.empty(shape, dtype=DTYPES[dtype], device="meta")
+            for name, _, dtype, shape in description
+        }
+        weights = {name for name, kind, *_ in description if kind == "weight"}
+        return cls(state, weights, [name for name, kind, *_ in description if kind == "frozen"])
+
+    def describe(self) -> list[list[Any]]:
+        """JSON that is equal for two layouts exactly when their snapshots are interchangeable."""
+        kinds = dict.fromkeys(self.weights, "weight") | dict.fromkeys(self.frozen, "frozen")
         return [
-            f"{kind} {name} {dtype_name(entry.dtype)} {list(entry.shape)}"
-            for kind, entries in groups.items()
-            for name, entry in entries.items()
+            [name, kinds.get(name, "buffer"), dtype_name(entry.dtype), list(entry.shape)]
+            for name, entry in (self.travelling | self.frozen).items()
         ]
 
     def views(self, flat: Tensor) -> Tensors:

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
 from umbel.common.durations import to_milestones, to_steps
 from umbel.common.errors import suggest
 from umbel.common.sections import (
@@ -22,6 +23,7 @@ from umbel.common.sections import (
     Positive,
     Section,
     Share,
+    empty_table,
     key_error,
 )
 
@@ -147,9 +149,7 @@ class Train(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_to_one_epoch(cls, table: Any) -> Any:
-        if isinstance(table, dict) and table.get("steps") is None and table.get("epochs") is None:
-            return {**table, "epochs": 1}
-        return table
+        return cls._with_first_choice(table, 1)
 
     @model_validator(mode="after")
     def _check_momentum(self) -> Self:
@@ -272,22 +272,49 @@ class Deployment(Section):
     rejoin_s: NonNegative = 120.0
 
 
-def _table() -> Any:
-    return Field(default={}, validate_default=True)
-
-
 class Experiment(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     rounds: Count = 20
-    data: Data = _table()
-    partition: Annotated[SerializeAsAny[Partition], BeforeValidator(Partition.pick)] = _table()
-    model: Model = _table()
-    train: Train = _table()
-    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(Schedule.pick)] = _table()
-    strategy: Annotated[SerializeAsAny[Strategy], BeforeValidator(Strategy.pick)] = _table()
-    evaluation: Evaluation = _table()
-    checkpoint: Checkpoint = _table()
-    deployment: Deployment = _table()
+    data: Data = empty_table()
+    partition: Annotated[SerializeAsAny[Partition], BeforeValidator(Partition.pick)] = empty_table()
+    model: Model = empty_table()
+    train: Train = empty_table()
+    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(Schedule.pick)] = empty_table()
+    strategy: Annotated[SerializeAsAny[Strategy], BeforeValidator(Strategy.pick)] = empty_table()
+    compression: Compression = empty_table()
+    pruning: Annotated[SerializeAsAny[Pruning], BeforeValidator(Pruning.pick)] = empty_table()
+    evaluation: Evaluation = empty_table()
+    checkpoint: Checkpoint = empty_table()
+    deployment: Deployment = empty_table()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _score_own_networks(cls, table: Any) -> Any:
+        """Sub-FedAvg's result is the clients' own networks, so by default they are evaluated."""
+        match table:
+            case {"pruning": {"method": "sub-fedavg"}} if isinstance(
+                table.get("evaluation", {}), dict
+            ):
+                return {**table, "evaluation": {"clients": True, **table.get("evaluation", {})}}
+        return table
+
+    @model_validator(mode="after")
+    def _check_pruning(self) -> Self:
+        pruning = self.pruning
+        if isinstance(pruning, FedDip) and (pruning.end_round or 0) > self.rounds:
+            raise key_error("pruning.end_round", f"comes after the last round, {self.rounds}")
+        if isinstance(pruning, SubFedAvg) and (self.train.epochs or 0) < 2:
+            raise key_error(
+                "train.epochs",
+                "sub-fedavg needs at least 2, as it compares masks from the first and the last",
+            )
+        if isinstance(pruning, SubFedAvg) and not isinstance(self.strategy, Averaging):
+            raise key_error(
+                "strategy.name",
+                f"{self.strategy.name} needs every client's value for each weight, "
+                "and under sub-fedavg each client keeps other weights; use fedavg",
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

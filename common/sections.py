@@ -40,6 +40,13 @@ class Section(BaseModel):
         return table
 
     @classmethod
+    def _with_first_choice(cls, table: Any, default: object) -> Any:
+        """Give the first of the exclusive keys a default, unless one of them is set."""
+        if isinstance(table, dict) and all(table.get(key) is None for key in cls.exclusive):
+            return {**table, cls.exclusive[0]: default}
+        return table
+
+    @classmethod
     def _takes_extra(cls, key: str, table: Mapping[str, Any]) -> bool:
         return False
 
@@ -91,6 +98,11 @@ class Section(BaseModel):
         if not isinstance(name, str) or name not in members:
             raise key_error(cls.chosen_by, f"{name!r} is not known; {suggest(str(name), members)}")
         return members[name].model_validate(table)
+
+
+def empty_table() -> Any:
+    """The default of a section: all of its own defaults."""
+    return Field(default={}, validate_default=True)
 
 
 def key_error(key: str, problem: str) -> PydanticCustomError:

@@ -35,34 +35,45 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def save_tree(path: Path, tree: Tree) -> None:
-    """Store a tree as one safetensors file, with the JSON part in its header."""
-    tensors: Tensors = {}
-    outline = json.dumps(_outline(tree, tensors))
-    checksum = _checksum(outline, tensors)
-    header = {"format_version": str(FORMAT_VERSION), "tree": outline, "crc32": checksum}
-    write_atomically(path, serialise_tensors(tensors, header))
+    write_atomically(path, serialise_tree(tree))
 
 
 def load_tree(path: Path) -> Tree:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-            check_format_version(path, int(header["format_version"]))
-            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        return parse_tree(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def serialise_tree(tree: Tree) -> bytes:
+    """A tree as one safetensors file, with the JSON part in its header."""
+    tensors: Tensors = {}
+    outline = json.dumps(_outline(tree, tensors))
+    checksum = _checksum(outline, tensors)
+    header = {"format_version": str(FORMAT_VERSION), "tree": outline, "crc32": checksum}
+    return serialise_tensors(tensors, header)
+
+
+def parse_tree(data: bytes, origin: str) -> Tree:
+    try:
+        # The library reads this part of the header only from a path.
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        check_format_version(origin, int(header["format_version"]))
+        tensors = safetensors.torch.load(data)
         if header["crc32"] != _checksum(header["tree"], tensors):
             raise ValueError("its checksum does not match")
         tree: Tree = _fill(json.loads(header["tree"]), tensors)
     except InputError:
         raise
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{origin} is damaged: {error}") from None
     return tree
 
 
-def check_format_version(path: Path, version: int) -> None:
+def check_format_version(origin: Path | str, version: int) -> None:
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format {version}, and this Umbel reads up to {FORMAT_VERSION}; upgrade it"
+            f"{origin} has format {version}; this Umbel reads up to {FORMAT_VERSION}, so upgrade it"
         )
 
 

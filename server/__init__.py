@@ -2,13 +2,22 @@
 
 import umbel.common  # noqa: F401  Turns telemetry off before Flower is imported.
 from umbel.server.grpc_grid import GrpcGrid
-from umbel.server.strategies import FedAdam, FedAvgM, FedMedian, FedProx, FedTrimmedAvg, FedYogi
+from umbel.server.strategies import (
+    FedAdam,
+    FedAvgM,
+    FedDIP,
+    FedMedian,
+    FedProx,
+    FedTrimmedAvg,
+    FedYogi,
+)
 from umbel.server.strategy import FedAvg
 
 __all__ = [
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedDIP",
     "FedMedian",
     "FedProx",
     "FedTrimmedAvg",

@@ -16,6 +16,9 @@ class Update:
     delta: Tensor
     buffers: Tensors
     examples: int
+    # The client's own mask, if it has one, and that mask's payload if it is new.
+    mask: Tensor | None = None
+    new_mask: bytes | None = None
 
 
 class Aggregator(Protocol):
@@ -32,12 +35,16 @@ def build_aggregator(settings: schema.Strategy) -> Aggregator:
 
 
 class Mean:
-    """A running weighted sum (McMahan et al., 2017). Integer buffers take the largest value."""
+    """A running weighted sum (McMahan et al., 2017). Integer buffers take the largest value.
+
+    A weight is averaged over the clients whose own masks keep it, and is unchanged if none does.
+    """
 
     def __init__(self, by_examples: bool) -> None:
         self._by_examples = by_examples
         self._total = 0
         self._delta = torch.empty(0)
+        self._absent: Tensor | None = None
         self._buffers: Tensors = {}
         self._types: dict[str, torch.dtype] = {}
 
@@ -48,6 +55,9 @@ class Mean:
         weight = update.examples if self._by_examples else 1
         self._total += weight
         self._delta.add_(update.delta, alpha=weight)
+        if update.mask is not None:
+            absent = ~update.mask * weight
+            self._absent = absent if self._absent is None else self._absent.add_(absent)
         for name, value in update.buffers.items():
             if value.is_floating_point():
                 self._buffers[name] = self._buffers.get(name, 0) + value.double() * weight
@@ -61,6 +71,8 @@ class Mean:
             else value
             for name, value in self._buffers.items()
         }
+        if self._absent is not None:
+            return self._delta.div_((self._total - self._absent).clamp_(min=1)), buffers
         return self._delta.div_(self._total), buffers
 
 

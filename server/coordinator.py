@@ -5,14 +5,21 @@ from functools import cached_property
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from umbel.common import jobs, schema
+from umbel.common import codecs, jobs, packed
+from umbel.common import compression_schema as schema
 from umbel.common.arrays import Tensors, to_record, to_tensors
-from umbel.common.errors import NonFiniteError
+from umbel.common.errors import NonFiniteError, PayloadError
 from umbel.common.jobs import Briefing, Ticket
 from umbel.common.layout import Layout, Snapshot, all_finite
+from umbel.common.masks import Mask, count_kept, masked, spread
+from umbel.common.packed import Kind, Mode, Piece
 from umbel.common.storage import Tree
 from umbel.server.aggregation import Aggregator, Update
+from umbel.server.downlink import Downlink, choose_mode
+from umbel.server.feddip import FedDip
 from umbel.server.optimizers import build_server_optimizer
+from umbel.server.own_masks import OwnMasks
+from umbel.server.recipe import Recipe
 from umbel.server.roster import Roster
 from umbel.server.validation import check_values, read_whole_model
 
@@ -25,39 +32,66 @@ def new_run_id() -> int:
 class Coordinator:
     def __init__(
         self,
-        strategy: schema.Strategy,
+        recipe: Recipe,
         layout: Layout,
         model: Snapshot,
         *,
         run_id: int,
         briefing: Briefing | None = None,
+        seeded: bool = False,
     ) -> None:
+        """`seeded` says that clients can build this first model themselves."""
         self.layout, self.model = layout, model
+        self.is_packed = recipe.is_packed
         self.version = 0
         self.roster = Roster()
-        self._run_id, self._briefing = run_id, briefing
-        self._optimizer = build_server_optimizer(strategy)
+        self._run_id, self._briefing, self._seeded = run_id, briefing, seeded
+        self._optimizer = build_server_optimizer(recipe.strategy)
         self._optimizer_state: Tensors = {}
         self._last_job = 0
         self._tickets: dict[int, Ticket] = {}
+        self._downlink: Downlink | None = None
+        self._feddip: FedDip | None = None
+        self._own_masks: OwnMasks | None = None
+        if recipe.is_packed:
+            everyone = recipe.strategy.cohort_size(recipe.clients) == recipe.clients
+            mode = choose_mode(recipe.compression, everyone)
+            self._downlink = Downlink(recipe.compression.down, mode, recipe.seed, model.weights)
+        if isinstance(recipe.pruning, schema.FedDip):
+            self._feddip = FedDip(recipe.pruning, layout, recipe.seed, recipe.rounds)
+        if isinstance(recipe.pruning, schema.SubFedAvg):
+            self._own_masks = OwnMasks(layout, recipe.clients)
+        if self._mask is not None:
+            self._set_model(Snapshot(masked(model.weights, self._mask), model.buffers))
 
     @cached_property
     def arrays(self) -> ArrayRecord:
         """The global model in Flower's form. Hand out copies: callers may change them."""
         return to_record(self.layout.tensors(self.model))
 
-    def set_model(self, model: Snapshot) -> None:
-        self.model = model
-        self.version += 1
-        vars(self).pop("arrays", None)
+    @property
+    def figures(self) -> dict[str, float]:
+        """What the techniques measured in the last step."""
+        pruning = self._feddip or self._own_masks
+        return pruning.figures if pruning else {}
+
+    @property
+    def _mask(self) -> Mask:
+        return self._feddip.mask if self._feddip else None
 
     def adopt(self, arrays: ArrayRecord) -> None:
         """Make these arrays the global model, unless they already are."""
         if dict(arrays) != dict(self.arrays):
-            self.set_model(self.layout.snapshot(to_tensors(arrays)))
+            model = self.layout.snapshot(to_tensors(arrays))
+            self._set_model(Snapshot(masked(model.weights, self._mask), model.buffers))
 
-    def job(self, cid: int, config: ConfigRecord, attempt: int = 0) -> RecordDict:
-        """A job's content. A later attempt assumes less about what the client holds."""
+    def instructions(self, number: int) -> dict[str, float | bool]:
+        return self._feddip.instructions(number) if self._feddip else {}
+
+    def job(
+        self, cid: int, config: ConfigRecord, *, full: bool = False, extra_bits: int = 0
+    ) -> RecordDict:
+        """A job's content. A `full` one assumes nothing about what the client holds."""
         self._last_job += 1
         ticket = self._tickets[cid] = Ticket(
             run=self._run_id,
@@ -66,34 +100,48 @@ class Coordinator:
             accepted=self.roster.get("accepted", cid),
             durable=self.roster.get("durable", cid),
             briefing=self._briefing.checksum if self._briefing else 0,
-            attempt=attempt,
+            full=int(full),
         )
-        content = RecordDict({jobs.ARRAYS: self.arrays, jobs.CONFIG: config})
+        content = RecordDict({jobs.CONFIG: config})
         ticket.write(content)
-        if self._briefing and (attempt or not self.roster.get("briefed", cid)):
+        if self._downlink is None:
+            content[jobs.ARRAYS] = self.arrays
+        else:
+            pieces, checksum = self._download(self._downlink, cid, full, extra_bits)
+            packed.write_pieces(content, pieces, self.layout, self.model.buffers)
+            jobs.receipt(content)[packed.EXPECT] = [int(self._downlink.mode), checksum]
+        if self._briefing and (full or not self.roster.get("briefed", cid)):
             self._briefing.write(content)
         return content
 
-    def read_update(self, reply: RecordDict, examples: int) -> Update:
-        delta, buffers = read_whole_model(reply, self.layout, self.model)
-        check_values(delta, buffers, self.layout, self.model)
-        return Update(delta, buffers, examples)
+    def read_update(self, number: int, cid: int, reply: RecordDict, examples: int) -> Update:
+        if self._downlink is None:
+            update = Update(*read_whole_model(reply, self.layout, self.model), examples)
+        else:
+            update = self._read_packed(number, cid, reply, examples)
+        check_values(update.delta, update.buffers, self.layout, self.model)
+        return update
 
-    def accept(self, cid: int, reply: RecordDict) -> None:
+    def accept(self, cid: int, reply: RecordDict, update: Update | None = None) -> None:
         """Let the client go on from the state that this job left."""
         ticket = self._tickets.pop(cid)
         self.roster.set("briefed", cid, 1)
         if jobs.receipt(reply).get(jobs.SAVED):
             self.roster.set("accepted", cid, ticket.job)
+            self.roster.set("holds", cid, ticket.version)
+        if self._own_masks and update and update.new_mask is not None:
+            self._own_masks.set(cid, update.new_mask)
 
-    def apply(self, aggregator: Aggregator) -> None:
+    def apply(self, number: int, aggregator: Aggregator) -> None:
         delta, buffers = aggregator.result()
         step, optimizer_state = self._optimizer(delta, self._optimizer_state)
         weights = self.layout.round_to_types(self.model.weights + step)
         if not all_finite(weights):
             raise NonFiniteError("the combined model holds NaN or infinity")
         self._optimizer_state = optimizer_state
-        self.set_model(Snapshot(weights, buffers))
+        if self._feddip:
+            weights = self._feddip.after_step(number, weights)
+        self._set_model(Snapshot(weights, buffers))
 
     def state(self) -> Tree:
         return {
@@ -103,10 +151,55 @@ class Coordinator:
             "last_job": self._last_job,
             "optimizer": self._optimizer_state,
             "roster": self.roster.state(),
+            "downlink": self._downlink and self._downlink.state(),
+            "feddip": self._feddip and self._feddip.state(),
+            "own_masks": self._own_masks and self._own_masks.state(),
         }
 
     def restore(self, state: Tree) -> None:
-        self.set_model(Snapshot(state["weights"], state["buffers"]))
+        self.model = Snapshot(state["weights"], state["buffers"])
+        vars(self).pop("arrays", None)
         self.version, self._last_job = state["version"], state["last_job"]
         self._optimizer_state = state["optimizer"]
         self.roster.restore(state["roster"])
+        if self._downlink:
+            self._downlink.restore(state["downlink"], self.version, self.model.weights)
+        if self._feddip:
+            self._feddip.restore(state["feddip"])
+        if self._own_masks:
+            self._own_masks.restore(state["own_masks"])
+
+    def _set_model(self, model: Snapshot) -> None:
+        self.version += 1
+        if self._downlink:
+            weights = self._downlink.publish(self.version, model.weights, self._mask)
+            model = Snapshot(weights, model.buffers)
+        self.model = model
+        vars(self).pop("arrays", None)
+
+    def _download(
+        self, downlink: Downlink, cid: int, full: bool, extra_bits: int
+    ) -> tuple[list[Piece], int]:
+        has_model = not full and (self._seeded or self.roster.get("accepted", cid))
+        holds = self.roster.get("holds", cid) if has_model else None
+        own = self._own_masks.payloads.get(cid) if self._own_masks else None
+        if own is not None and downlink.mode == Mode.WHOLE:
+            pieces, checksum = downlink.under_own_mask(codecs.decode_mask(own, self.layout.size))
+        else:
+            pieces, checksum = downlink.catch_up(holds, extra_bits)
+        return ([Piece(Kind.OWN_MASK, own), *pieces] if own and full else pieces), checksum
+
+    def _read_packed(self, number: int, cid: int, reply: RecordDict, examples: int) -> Update:
+        pieces, buffers = packed.read_pieces(reply, self.layout)
+        mask = None if self._feddip and self._feddip.regrows(number) else self._mask
+        new_mask = None
+        if self._own_masks and pieces and pieces[0].kind == Kind.OWN_MASK:
+            new_mask = pieces.pop(0).payload
+            mask = self._own_masks.check(cid, new_mask)
+        elif self._own_masks:
+            mask = self._own_masks.of(cid)
+        if [piece.kind for piece in pieces] != [Kind.ADD]:
+            raise PayloadError("the reply does not hold exactly one update")
+        values = codecs.decode(pieces[0].payload, count_kept(mask, self.layout.size))
+        delta = spread(values.to(self.layout.dtype), mask)
+        return Update(delta, buffers, examples, mask if self._own_masks else None, new_mask)

@@ -23,6 +23,7 @@ def show_progress(rounds_done: int, rounds: int) -> Iterator[Show]:
         left = timedelta(seconds=round(pace * (rounds - row["round"])))
         accuracy = [f"accuracy {row['test_accuracy']:.2%}"] if "test_accuracy" in row else []
         up, down = decimal(int(row["bytes_up"])), decimal(int(row["bytes_down"]))
+        accuracy += [f"sparsity {row['sparsity']:.1%}"] if "sparsity" in row else []
         return [*accuracy, f"up {up}", f"down {down}", f"{left} left"]
 
     def print_line(row: Mapping[str, float]) -> None:

@@ -5,13 +5,14 @@ import torch
 
 from umbel.common.storage import Tree
 
-_FIELDS = ("accepted", "durable", "briefed")
+_FIELDS = ("accepted", "durable", "briefed", "holds")
 
 
 class Roster:
     """A few integers for each client id, in arrays, so that saving 60,000 clients is quick.
 
     `accepted` and `durable` are as in a Ticket. `briefed` is 1 once the client has the briefing.
+    `holds` is the version of the global model in its accepted state.
     """
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ CLIENTS_COLUMNS = (
 # Only these of the figures that clients report become columns, so that a client cannot add any.
 _SCORES = ("loss", "accuracy", "top5")
 _REPORTED = (
-    TRAIN_LOSS,
+    *(TRAIN_LOSS, "sparsity", "scheduled_sparsity", "information_loss"),
     *(
         f"{part}_{score}"
         for part in ("client", "worst_client", "global_train")

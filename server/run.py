@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 from rich.filesize import decimal
 
 from umbel.common.arrays import to_record
+from umbel.common.compression_schema import FedDip
 from umbel.common.datasets import DataSet
 from umbel.common.devices import threads
 from umbel.common.errors import InputError, RunError
@@ -24,7 +25,9 @@ from umbel.common.run_plan import RunPlan
 from umbel.common.storage import Tree
 from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import Round, diverged, drive
+from umbel.server.feddip import sparsity_table
 from umbel.server.progress import show_progress
+from umbel.server.recipe import Recipe
 from umbel.server.rows import client_rows, reported_figures
 from umbel.server.run_folder import RunFolder
 from umbel.server.strategies import strategy_class
@@ -107,11 +110,13 @@ class Run:
             self._restore(checkpoint)
         self.briefing = Briefing.of(self.experiment, to_record(self._frozen))
         self._coordinator = Coordinator(
-            self.experiment.strategy,
+            Recipe.of(self.experiment),
             self._layout,
             self._layout.snapshot(state),
             run_id=self.folder.run_id if self.folder else new_run_id(),
             briefing=self.briefing,
+            seeded=self.experiment.compression.seeded_start
+            and not self.experiment.model.initial_weights,
         )
         if checkpoint is not None:
             self._coordinator.restore(checkpoint["server"])
@@ -206,6 +211,8 @@ class Run:
             log.info("Resuming after round %d of %d", self.rounds_done, experiment.rounds)
 
     def _conclude(self) -> None:
+        if isinstance(self.experiment.pruning, FedDip) and self.experiment.pruning.prune:
+            log.info("%s", sparsity_table(self._layout, self._coordinator.model.weights))
         last = self.rows[-1] if self.rows else {}
         labels = {"test_accuracy": "test accuracy", "client_accuracy": "on clients' own data"}
         scores = [f"{text} {float(last[key]):.2%}" for key, text in labels.items() if last.get(key)]

@@ -1,6 +1,9 @@
 """The strategies besides FedAvg. Each takes FedAvg's arguments, and the keys of its [strategy]."""
 
+from typing import Any
+
 from umbel.common import schema
+from umbel.common.compression_schema import FedDip
 from umbel.server.strategy import FedAvg
 
 
@@ -38,6 +41,14 @@ class FedTrimmedAvg(FedAvg):
     """The coordinate-wise mean without the share `trim` at either end (Yin et al., 2018)."""
 
     _section = schema.TrimmedMean
+
+
+class FedDIP(FedAvg):
+    """FedAvg under one global mask (Long et al., 2023). Also takes the keys of [pruning]."""
+
+    def __init__(self, **arguments: Any) -> None:
+        pruning = {key: arguments.pop(key) for key in FedDip.model_fields if key in arguments}
+        super().__init__(pruning={"method": "feddip", **pruning}, **arguments)
 
 
 def strategy_class(settings: schema.Strategy) -> type[FedAvg]:

@@ -1,30 +1,49 @@
 """FedAvg as a Flower Strategy. Every other strategy is this class with other parts."""
 
+import json
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from pydantic import BeforeValidator, field_validator
 
 from umbel.common import jobs, schema
 from umbel.common.arrays import to_tensors
-from umbel.common.errors import NonFiniteError, PayloadError, RunError, one_line
+from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
+from umbel.common.errors import InputError, NonFiniteError, PayloadError, RunError, one_line
 from umbel.common.layout import Layout
 from umbel.common.randomness import stream
-from umbel.common.sections import parse
+from umbel.common.sections import Section, parse
 from umbel.server import selection
-from umbel.server.aggregation import build_aggregator
+from umbel.server.aggregation import Update, build_aggregator
 from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import drive
 from umbel.server.outcomes import Outcome, Outcomes, evaluation_figures, weighted_means
+from umbel.server.recipe import Recipe
 from umbel.server.runtime import Exchange, Runtime, runtime_of
 from umbel.server.validation import check_loss, only_record, read_report
 
 log = logging.getLogger(__name__)
 
-_MOST_ATTEMPTS = 2
+# What is added to a lattice's bits each time that a client cannot decode it.
+_EXTRA_BITS = (2, 6, 14)
+
+
+class _Techniques(Section):
+    compression: Compression
+    pruning: Annotated[Pruning, BeforeValidator(Pruning.pick)]
+
+    @field_validator("pruning")
+    @classmethod
+    def _check_global(cls, pruning: Pruning) -> Pruning:
+        if isinstance(pruning, SubFedAvg):
+            raise ValueError(
+                "sub-fedavg acts between a client's epochs, so it needs Umbel's client"
+            )
+        return pruning
 
 
 class FedAvg(Strategy):
@@ -33,6 +52,8 @@ class FedAvg(Strategy):
     Works with any ClientApp that Flower's own FedAvg works with. `clients_per_round`, `fraction`,
     `weighting` and `mu` are as in an experiment's [strategy]. A round waits until `min_clients`
     are connected. `evaluate_clients` says whether clients are sent evaluation messages.
+    `compression` and `pruning` are dicts shaped like those sections of an experiment; with either,
+    the ClientApp needs `umbel.client.compression_mod`.
     """
 
     _section: type[schema.Strategy] = schema.FedAvg
@@ -47,12 +68,17 @@ class FedAvg(Strategy):
         seed: int = 0,
         min_clients: int = 2,
         evaluate_clients: bool = True,
+        compression: Mapping[str, Any] | None = None,
+        pruning: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         settings |= {"clients_per_round": clients_per_round, "fraction": fraction}
         settings |= {"weighting": weighting, "mu": mu}
         given = {key: value for key, value in settings.items() if value is not None}
         self._settings = parse(self._section, given, type(self).__name__)
+        techniques = {"compression": dict(compression or {}), "pruning": dict(pruning or {})}
+        self._techniques = parse(_Techniques, techniques, type(self).__name__)
+        self._rounds: int | None = None
         self._seed, self._evaluate_clients = seed, evaluate_clients
         self._min_clients = max(min_clients, clients_per_round or 1)
         self._selector: selection.Selector = selection.uniform
@@ -90,7 +116,7 @@ class FedAvg(Strategy):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """As Flower's, but updates are folded in as they come, and the bytes are counted."""
-        self._coordinator = None
+        self._coordinator, self._rounds = None, num_rounds
         result = Result(arrays=initial_arrays)
 
         def evaluate_on_server(number: int) -> None:
@@ -103,7 +129,9 @@ class FedAvg(Strategy):
             self, grid, initial_arrays, rounds, timeout, train_config, evaluate_config
         ):
             if done.failure:
-                raise RunError(done.failure)
+                unmodded = self._state().is_packed and "KeyError" in done.failure
+                hint = "; does the ClientApp have umbel.client.compression_mod?" if unmodded else ""
+                raise RunError(done.failure + hint)
             result.arrays = done.arrays
             counts = {"bytes_up": done.bytes_up, "bytes_down": done.bytes_down}
             result.train_metrics_clientapp[done.number] = MetricRecord({**done.train, **counts})
@@ -119,7 +147,8 @@ class FedAvg(Strategy):
         clients = self._runtime_of(grid).clients(self._min_clients)
         count = self._settings.cohort_size(len(clients))
         cohort = self._selector(clients, count, stream(self._seed, "selection", server_round))
-        self._begin(server_round, arrays, config)
+        self._begin(server_round, arrays, config, len(clients))
+        self._config.update(self._state().instructions(server_round))
         if self._settings.mu:
             self._config[jobs.MU] = self._settings.mu
         return [self._message(MessageType.TRAIN, cid) for cid in cohort]
@@ -129,24 +158,27 @@ class FedAvg(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         coordinator, aggregator = self._state(), build_aggregator(self._settings)
 
-        def fold(reply: RecordDict, outcome: Outcome) -> None:
+        def fold(reply: RecordDict, outcome: Outcome) -> Update:
             report = outcome.report = read_report(only_record(reply, MetricRecord))
             if not report.examples:
                 raise PayloadError("it has no examples")
-            update = coordinator.read_update(reply, report.examples)
+            update = coordinator.read_update(server_round, outcome.cid, reply, report.examples)
             check_loss(report)
             aggregator.add(update)
+            return update
 
         self._outcomes.train = self._read_all(MessageType.TRAIN, server_round, replies, fold)
         used = [outcome.report for outcome in self._outcomes.train.values() if not outcome.reason]
         if not used:
             return None, None
         try:
-            coordinator.apply(aggregator)
+            coordinator.apply(server_round, aggregator)
         except NonFiniteError as error:
             self._outcomes.overflow = str(error)
             return None, None
-        return ArrayRecord(dict(coordinator.arrays)), MetricRecord({**weighted_means(used)})
+        return ArrayRecord(dict(coordinator.arrays)), MetricRecord(
+            {**weighted_means(used), **coordinator.figures}
+        )
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -154,7 +186,7 @@ class FedAvg(Strategy):
         if not self._evaluate_clients:
             return []
         clients = self._runtime_of(grid).clients(self._min_clients)
-        self._begin(server_round, arrays, config)
+        self._begin(server_round, arrays, config, len(clients))
         return [self._message(MessageType.EVALUATE, cid) for cid in clients]
 
     def aggregate_evaluate(
@@ -181,21 +213,38 @@ class FedAvg(Strategy):
             raise RuntimeError("configure_train must be called first")
         return self._coordinator
 
-    def _begin(self, server_round: int, arrays: ArrayRecord, config: ConfigRecord) -> None:
+    def _begin(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, clients: int
+    ) -> None:
         self._config = ConfigRecord({**config, jobs.ROUND: server_round})
         if self._coordinator is None:
-            layout = Layout.of_state(state := to_tensors(arrays))
-            self._coordinator = Coordinator(
-                self._settings, layout, layout.snapshot(state), run_id=new_run_id()
-            )
+            self._coordinator = self._coordinator_for_app(arrays, clients)
         else:
             # A subclass or a wrapping strategy may have changed the model.
             self._coordinator.adopt(arrays)
         if not self._checkpointed:
             self._coordinator.roster.mark_durable()
 
-    def _message(self, kind: str, cid: int, attempt: int = 0) -> Message:
-        content = self._state().job(cid, self._config, attempt)
+    def _coordinator_for_app(self, arrays: ArrayRecord, clients: int) -> Coordinator:
+        """For somebody's own Flower app, where the arrays are all that is known of the model."""
+        compression, pruning = self._techniques.compression, self._techniques.pruning
+        rounds = self._rounds or (pruning.end_round if isinstance(pruning, FedDip) else 1)
+        if rounds is None:
+            raise InputError("pruning.end_round is needed when another strategy runs the rounds")
+        recipe = Recipe(self._settings, compression, pruning, self._seed, rounds, clients)
+        layout = Layout.of_state(state := to_tensors(arrays))
+        told = {
+            "compression": compression.model_dump(),
+            "layout": layout.describe(),
+            "seed": self._seed,
+        }
+        briefing = jobs.Briefing(json.dumps(told), ArrayRecord()) if recipe.is_packed else None
+        return Coordinator(
+            recipe, layout, layout.snapshot(state), run_id=new_run_id(), briefing=briefing
+        )
+
+    def _message(self, kind: str, cid: int, full: bool = False, extra_bits: int = 0) -> Message:
+        content = self._state().job(cid, self._config, full=full, extra_bits=extra_bits)
         return Message(content, self._runtime.node_of(cid), kind)
 
     def _read_all(
@@ -203,7 +252,7 @@ class FedAvg(Strategy):
         kind: str,
         server_round: int,
         replies: Iterable[Message],
-        read: Callable[[RecordDict, Outcome], None],
+        read: Callable[[RecordDict, Outcome], Update | None],
     ) -> dict[int, Outcome]:
         """Read replies in the order of client ids. A bad one is left out, with its reason."""
 
@@ -214,12 +263,7 @@ class FedAvg(Strategy):
         outcomes = {}
         for reply in replies if isinstance(replies, Exchange) else sorted(replies, key=sender):
             outcome = outcomes[sender(reply)] = Outcome(sender(reply))
-            for attempt in range(1, _MOST_ATTEMPTS):
-                if not reply.has_error() or reply.error.code != jobs.OUT_OF_DATE:
-                    break
-                again = self._message(kind, outcome.cid, attempt)
-                (reply,) = Exchange(self._runtime, [again], timeout)
-            self._read_one(reply, outcome, read)
+            self._read_one(self._after_resends(kind, outcome.cid, reply, timeout), outcome, read)
             del reply
             if outcome.reason:
                 log.warning(
@@ -227,17 +271,31 @@ class FedAvg(Strategy):
                 )
         return outcomes
 
+    def _after_resends(self, kind: str, cid: int, reply: Message, timeout: float | None) -> Message:
+        """Send a job that a client could not use again: with more bits, and at last in full."""
+        for extra_bits in (*_EXTRA_BITS, 0):
+            code = reply.error.code if reply.has_error() else None
+            if code not in (jobs.OUT_OF_DATE, jobs.UNDECODABLE):
+                break
+            full = code == jobs.OUT_OF_DATE or not extra_bits
+            (reply,) = Exchange(
+                self._runtime, [self._message(kind, cid, full, extra_bits)], timeout
+            )
+            if full:
+                break
+        return reply
+
     def _read_one(
-        self, reply: Message, outcome: Outcome, read: Callable[[RecordDict, Outcome], None]
+        self, reply: Message, outcome: Outcome, read: Callable[[RecordDict, Outcome], Update | None]
     ) -> None:
         try:
             if reply.has_error():
                 raise PayloadError(f"it failed: {reply.error.reason}")
             if jobs.DURATION in (receipt := jobs.receipt(reply.content)):
                 outcome.duration = jobs.number(receipt, jobs.DURATION)
-            read(reply.content, outcome)
+            update = read(reply.content, outcome)
         except PayloadError as error:
             outcome.reason = one_line(str(error))
             outcome.non_finite = isinstance(error, NonFiniteError)
         else:
-            self._state().accept(outcome.cid, reply.content)
+            self._state().accept(outcome.cid, reply.content, update)

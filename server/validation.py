@@ -37,15 +37,7 @@ def check_loss(report: Report) -> None:
 
 
 def only_record(content: RecordDict, kind: type[jobs.RecordT]) -> jobs.RecordT:
-    """A reply's one record of a kind. Flower apps give it any name they like."""
-    found = [
-        record
-        for name, record in content.items()
-        if isinstance(record, kind) and not name.startswith(jobs.UMBEL)
-    ]
-    if len(found) != 1:
-        raise PayloadError(f"the reply has {len(found)} {kind.__name__}s, not one")
-    return found[0]
+    return jobs.record(content, jobs.name_of_only(content, kind), kind)
 
 
 def read_whole_model(content: RecordDict, layout: Layout, base: Snapshot) -> tuple[Tensor, Tensors]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from umbel.client.app import client_app
-from umbel.client.state import StateStore
+from umbel.client.state import FolderStore
 from umbel.client.worker import Worker
 from umbel.common.datasets import DataSet, in_memory, load_data_set
 from umbel.common.devices import resolve_devices
@@ -92,7 +92,7 @@ def run_simulation(
         else:
             state_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-")))
         model = build_model(factory, experiment, data)
-        worker = Worker(experiment, data, run.partition, model, devices, StateStore(state_folder))
+        worker = Worker(experiment, data, run.partition, model, devices, FolderStore(state_folder))
         worker.set_frozen(run.briefing.frozen)
         grid = LocalGrid(client_app(lambda cid, content: worker), experiment.partition.clients)
         server_app(run, {"runtime": "local"}, show)(grid, server_context())

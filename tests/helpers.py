@@ -1,4 +1,6 @@
 import csv
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -7,8 +9,14 @@ import torch
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from umbel.client.app import client_app
+from umbel.client.site import Site
+from umbel.client.state import FolderStore
 from umbel.common.arrays import to_record, to_tensors
+from umbel.common.devices import CPU
 from umbel.common.experiment import load_experiment
+from umbel.common.run_plan import RunPlan
+from umbel.server.app import prepare_run
 from umbel.simulation import LocalGrid, simulate
 
 ROOT = Path(__file__).parent.parent
@@ -37,6 +45,15 @@ def run_small(changes=None, **options):
 
 def trained(changes=None, **options):
     return run_small(changes, **options).model.state_dict()
+
+
+def run_wrapped(changes, wrapper, out=None, state=None):
+    """The model after a run in which `wrapper(app, message, context)` stands before each client."""
+    with tempfile.TemporaryDirectory() as scratch:
+        app = client_app(Site([CPU], FolderStore(state or Path(scratch))).worker)
+        with prepare_run(RunPlan(experiment(changes), Path(), out, False), "cpu") as run:
+            run.execute(LocalGrid(partial(wrapper, app), 3), {}, show=False)
+    return run.model.state_dict()
 
 
 def saved_model(folder):

@@ -2,48 +2,37 @@
 
 import pytest
 import torch
-from helpers import experiment
+from flwr.app import RecordDict
+from helpers import run_wrapped
 
-from umbel.client.app import client_app
-from umbel.client.site import Site
-from umbel.client.state import StateStore
-from umbel.common.datasets import load_data_set
-from umbel.common.devices import CPU
+from umbel.client.state import FolderStore
 from umbel.common.jobs import OutOfDateError, Ticket
-from umbel.common.models import mlp
-from umbel.common.run_plan import RunPlan
 from umbel.common.storage import load_tree
-from umbel.server.run import Run
-from umbel.simulation import LocalGrid
 
 
-def ticket(job, accepted, durable, attempt=0):
-    return Ticket(1, job, 0, accepted, durable, 0, attempt)
+def ticket(job, accepted, durable, full=0):
+    return Ticket(1, job, 0, accepted, durable, 0, full)
 
 
 def test_the_store_keeps_what_the_server_may_still_name(tmp_path):
-    store = StateStore(tmp_path)
+    store = FolderStore(tmp_path)
     for job, accepted, durable in [(1, 0, 0), (2, 1, 1), (3, 2, 1), (4, 2, 1), (5, 4, 1)]:
-        store.save(7, ticket(job, accepted, durable), {"job": job})
+        store.keep(7, ticket(job, accepted, durable), {"job": job}, RecordDict())
     assert [store.load(7, ticket(6, job, 1))["job"] for job in (1, 4, 5)] == [1, 4, 5]
     assert len(list(tmp_path.rglob("*.safetensors"))) == 3
     with pytest.raises(OutOfDateError):
         store.load(7, ticket(6, 3, 1))
-    assert store.load(7, ticket(6, 3, 1, attempt=1)) == {}
+    assert store.load(7, ticket(6, 3, 1, full=1)) == {}
 
 
 def test_a_rejected_update_does_not_advance_the_optimiser(tmp_path):
-    settings = experiment({"train.optimizer": "adam", "train.keep_optimizer": True})
-    app = client_app(Site([CPU], StateStore(tmp_path)).worker)
-
-    def spoiling(message, context):
+    def spoiling(app, message, context):
         reply = app(message, context)
         if context.node_id == 1 and message.content["config"]["server-round"] == 2:
             reply.content["metrics"]["num-examples"] = -1
         return reply
 
-    with Run(RunPlan(settings, tmp_path, None, False), load_data_set("digits"), mlp, CPU) as run:
-        run.execute(LocalGrid(spoiling, 3), {}, show=False)
+    run_wrapped({"train.optimizer": "adam", "train.keep_optimizer": True}, spoiling, state=tmp_path)
 
     def steps(cid):
         states = map(load_tree, tmp_path.glob(f"*/client-{cid}/*.safetensors"))

@@ -25,6 +25,8 @@ STATEFUL = {
     "strategy.name": "fedadam",
     "strategy.clients_per_round": 2,
     "evaluation.clients": True,
+    "compression.up": {"codec": "topk", "keep": 0.2, "bits": 1},
+    "compression.down": {"codec": "topk", "keep": 0.2, "bits": 4},
 }
 
 
@@ -136,7 +138,11 @@ def test_a_clients_exception_is_recorded_and_the_run_goes_on(tmp_path):
 
 @pytest.mark.parametrize("checkpoint_every", [1, 3])
 def test_killed_at_random_moments_and_resumed_equals_unbroken(launch, tmp_path, checkpoint_every):
-    changes = STATEFUL | {"rounds": 40, "checkpoint.every": checkpoint_every}
+    changes = STATEFUL | {
+        "pruning.method": "feddip",
+        "rounds": 40,
+        "checkpoint.every": checkpoint_every,
+    }
     file = experiment_file(tmp_path, changes)
     launch.simulator(file, "--out", "unbroken").succeeds()
     moments = random.Random(checkpoint_every)

@@ -10,6 +10,7 @@ from torch import nn
 from umbel.client.batches import plan_batches
 from umbel.client.gradients import clipped, proximal
 from umbel.client.job import Job
+from umbel.client.link import Download
 from umbel.client.training import CancelledError, Trainer
 from umbel.common import InputError, schema
 from umbel.common.datasets import load_data_set
@@ -20,11 +21,12 @@ from umbel.common.models import build_model, mlp
 EXAMPLES = load_data_set("digits").train().subset(torch.arange(50))
 
 
-def make_job(settings, model, mu=0.0, state=None):
+def make_job(settings, model, mu=0.0, state=None, mask=None, penalty=0.0, regrow=False):
     plan = plan_batches(len(EXAMPLES), settings.train, np.random.default_rng(0))
     start = Layout.of_module(model).snapshot(model.state_dict())
     rates = [settings.train.lr] * len(plan.sizes)
-    return Job(0, None, start, torch.arange(50), plan, rates, mu, 0, state or {})
+    download = Download(start, mask, False, state or {})
+    return Job(0, None, download, torch.arange(50), plan, rates, mu, penalty, regrow, 0)
 
 
 def small_model():
@@ -132,9 +134,12 @@ def test_mixed_precision_stays_near_full_precision(precision):
 def test_training_misplaces_no_tensor_and_never_reads_one(optimizer, resident):
     # Tensors on the meta device have no values to read, and do not mix with the CPU's.
     meta = torch.device("meta")
-    settings = experiment({"train.optimizer": optimizer, "train.clip": 1.0})
+    settings = experiment(
+        {"train.optimizer": optimizer, "train.clip": 1.0, "pruning.method": "feddip"}
+    )
     model = nets.normed((1, 8, 8), 10)
-    job = make_job(settings, model, mu=0.1)
+    mask = torch.ones(Layout.of_module(model).size, dtype=torch.bool)
+    job = make_job(settings, model, mu=0.1, mask=mask, penalty=0.1, regrow=resident)
     result = Trainer(settings, model, [meta]).train(job, EXAMPLES.to(meta if resident else CPU))
     assert {result.loss.device, result.model.weights.device} == {meta}
 

@@ -1,0 +1,110 @@
+"""The client's end of compression and masks: following the global model, and packing updates."""
+
+from dataclasses import dataclass
+
+import torch
+from flwr.app import ArrayRecord, RecordDict
+from torch import Tensor
+
+from umbel.common import codecs, jobs, packed
+from umbel.common import compression_schema as schema
+from umbel.common.arrays import to_record, to_tensors
+from umbel.common.errors import PayloadError, UndecodableError
+from umbel.common.jobs import OutOfDateError
+from umbel.common.layout import Layout, Snapshot, check_entries
+from umbel.common.masks import Mask, kept_values, masked, spread
+from umbel.common.packed import Kind, Mode, Piece, Replica
+from umbel.common.storage import Tree
+
+
+@dataclass(frozen=True)
+class Download:
+    model: Snapshot
+    # The global mask, or the client's own. The model is already zero outside it.
+    mask: Mask
+    is_packed: bool
+    # The client's state, with what it must remember of this download.
+    state: Tree
+
+
+class Link:
+    def __init__(self, layout: Layout, upload: schema.Codec, initial: Tensor | None) -> None:
+        """`initial` is the run's first model, if the client could build it from the seed."""
+        self._layout, self._upload = layout, upload
+        self._initial = torch.zeros(layout.size, dtype=layout.dtype) if initial is None else initial
+
+    def receive(self, content: RecordDict, state: Tree) -> Download:
+        if packed.PACKED not in content:
+            tensors = to_tensors(jobs.record(content, jobs.ARRAYS, ArrayRecord))
+            check_entries(tensors, self._layout.travelling)
+            return Download(self._layout.snapshot(tensors), None, False, state)
+        try:
+            return self._follow(content, dict(state))
+        except UndecodableError:
+            raise
+        except PayloadError as error:
+            # Whether the payload or the state is at fault, a full job mends it.
+            if jobs.Ticket.read(content).full:
+                raise
+            raise OutOfDateError from error
+
+    def send(
+        self,
+        reply: RecordDict,
+        download: Download,
+        trained: Snapshot,
+        seed: int,
+        *,
+        everything: bool = False,
+        new_mask: Mask = None,
+    ) -> Tree:
+        """Put the update in the reply, and return what to remember if the server accepts it."""
+        if not download.is_packed:
+            reply[jobs.ARRAYS] = to_record(self._layout.tensors(trained))
+            return {}
+        state: Tree = {}
+        pieces, mask = [], None if everything else download.mask
+        if new_mask is not None:
+            mask, state["own_mask"] = new_mask, codecs.encode_mask(new_mask)
+            pieces.append(Piece(Kind.OWN_MASK, state["own_mask"]))
+        delta = trained.weights - download.model.weights.to(trained.weights.device)
+        if (residual := download.state.get("residual")) is not None:
+            delta += residual.to(delta.device)
+        values = kept_values(delta, mask)
+        # The server decodes the change against zero: the same as the model against its own.
+        payload = codecs.encode(
+            self._upload, values, seed, values.new_zeros(()).expand(len(values))
+        )
+        if self._upload.error_feedback:
+            state["residual"] = spread(values.cpu() - codecs.decode(payload, len(values)), mask)
+        pieces.append(Piece(Kind.ADD, payload))
+        packed.write_pieces(reply, pieces, self._layout, trained.buffers)
+        return state
+
+    def _follow(self, content: RecordDict, state: Tree) -> Download:
+        pieces, buffers = packed.read_pieces(content, self._layout)
+        expected = jobs.receipt(content).get(packed.EXPECT)
+        if not isinstance(expected, list) or len(expected) != 2 or expected[0] not in list(Mode):
+            raise PayloadError("the job does not say what its download leads to")
+        mode = Mode(int(expected[0]))
+        if pieces and pieces[0].kind == Kind.OWN_MASK:
+            state["own_mask"] = pieces.pop(0).payload
+        own, shared = self._stored_mask(state, "own_mask"), self._stored_mask(state, "mask")
+        replica = Replica(
+            state.get("model", self._initial),
+            own if own is not None and mode == Mode.WHOLE else shared,
+        )
+        for piece in pieces:
+            replica = replica.apply(piece)
+        if replica.checksum(mode) != expected[1]:
+            raise PayloadError("the download did not lead to the server's model")
+        if mode != Mode.WHOLE:
+            state["model"] = replica.weights
+        if own is None and replica.mask is not None and replica.mask is not shared:
+            state["mask"] = codecs.encode_mask(replica.mask)
+        mask = replica.mask if own is None else own
+        weights = self._layout.round_to_types(masked(replica.weights, mask).clone())
+        return Download(Snapshot(weights, buffers), mask, True, state)
+
+    def _stored_mask(self, state: Tree, key: str) -> Mask:
+        return codecs.decode_mask(state[key], self._layout.size) if key in state else None

@@ -1,0 +1,60 @@
+"""Compression and pruning for a ClientApp that knows nothing of Umbel."""
+
+import json
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from umbel.client.hosting import answering_resends
+from umbel.client.link import Link
+from umbel.client.state import ContextStore
+from umbel.common import jobs, packed
+from umbel.common.arrays import to_record, to_tensors
+from umbel.common.compression_schema import Compression
+from umbel.common.jobs import Briefing, OutOfDateError, Ticket
+from umbel.common.layout import Layout, check_entries
+from umbel.common.randomness import derive
+from umbel.common.sections import parse
+
+
+def compression_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Unpacks what Umbel's strategies send, and packs the app's update.
+
+    The app sees `arrays` and `config`, as under Flower's FedAvg. The mod's state is in the Context.
+    """
+    if not message.has_content() or packed.PACKED not in message.content:
+        return call_next(message, context)
+    return answering_resends(message, lambda: _call(message, context, call_next))
+
+
+def _call(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    content, store = message.content, ContextStore(context)
+    ticket = Ticket.read(content)
+    briefing = Briefing.read(content) or Briefing.read(context.state)
+    if briefing is None or briefing.checksum != ticket.briefing:
+        raise OutOfDateError
+    briefing.write(context.state)
+    settings = json.loads(briefing.text)
+    layout = Layout.of_description(settings["layout"])
+    compression = parse(Compression, settings["compression"], "the server's compression")
+    link = Link(layout, compression.up, None)
+    download = link.receive(content, store.load(context.node_id, ticket))
+
+    plain = {name: record for name, record in content.items() if not name.startswith(jobs.UMBEL)}
+    message.content = RecordDict({jobs.ARRAYS: to_record(layout.tensors(download.model)), **plain})
+    reply = call_next(message, context)
+    if reply.has_error():
+        return reply
+
+    state = download.state
+    if message.metadata.message_type.startswith("train"):
+        name = jobs.name_of_only(reply.content, ArrayRecord)
+        tensors = to_tensors(jobs.record(reply.content, name, ArrayRecord))
+        check_entries(tensors, layout.travelling)
+        del reply.content[name]
+        everything = bool(jobs.record(content, jobs.CONFIG, ConfigRecord).get(jobs.REGROW))
+        seed = derive(settings["seed"], "upload", ticket.job)
+        trained = layout.snapshot(tensors)
+        state |= link.send(reply.content, download, trained, seed, everything=everything)
+    store.keep(context.node_id, ticket, state, reply.content)
+    return reply

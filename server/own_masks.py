@@ -1,0 +1,44 @@
+"""The server's part of Sub-FedAvg: a record of each client's own mask."""
+
+from torch import Tensor
+
+from umbel.common import codecs
+from umbel.common.errors import PayloadError
+from umbel.common.layout import Layout
+from umbel.common.masks import Mask, prunable
+from umbel.common.storage import Tree
+
+
+class OwnMasks:
+    """Masks are kept as they travel, at under a bit for each weight."""
+
+    def __init__(self, layout: Layout, clients: int) -> None:
+        self._prunable, self._clients = prunable(layout), clients
+        self.payloads: dict[int, bytes] = {}
+        self._pruned: dict[int, int] = {}
+
+    def of(self, cid: int) -> Mask:
+        payload = self.payloads.get(cid)
+        return None if payload is None else codecs.decode_mask(payload, len(self._prunable))
+
+    def check(self, cid: int, payload: bytes) -> Tensor:
+        mask, old = codecs.decode_mask(payload, len(self._prunable)), self.of(cid)
+        if not (mask | self._prunable).all() or (old is not None and (mask & ~old).any()):
+            raise PayloadError("its mask drops a bias, or brings a pruned weight back")
+        return mask
+
+    def set(self, cid: int, payload: bytes) -> None:
+        self.payloads[cid] = payload
+        self._pruned[cid] = int((~codecs.decode_mask(payload, len(self._prunable))).count_nonzero())
+
+    @property
+    def figures(self) -> dict[str, float]:
+        weights = self._clients * max(int(self._prunable.count_nonzero()), 1)
+        return {"sparsity": sum(self._pruned.values()) / weights}
+
+    def state(self) -> Tree:
+        return {str(cid): payload for cid, payload in self.payloads.items()}
+
+    def restore(self, state: Tree) -> None:
+        for cid, payload in state.items():
+            self.set(int(cid), payload)
