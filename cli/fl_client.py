@@ -1,5 +1,6 @@
 """`fl-client`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,14 @@ def fl_client(
         if not 0 <= cid < 2**31:
             raise InputError(f"--cid {cid} is out of range; ids run from 0")
         parse_address(server, insecure=insecure)
+        if state is not None:
+            try:
+                state.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=state).close()
+            except OSError as error:
+                raise InputError(
+                    f"--state {state} is not a writable folder: {error.strerror}"
+                ) from None
 
         from umbel.common.experiment import load_experiment
 

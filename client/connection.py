@@ -140,7 +140,8 @@ class _Link:
                 self._outbox.put(None)
                 self._reader.join(timeout=5)
                 raise
-            log.exception("Client %d failed at a job", context.node_id)
+            unexpected = not isinstance(error, RunError | PayloadError)
+            log.error("Client %d failed at a job: %s", context.node_id, error, exc_info=unexpected)
         else:
             if reply.has_content():
                 kind, seconds = message.metadata.message_type, time.perf_counter() - started

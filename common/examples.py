@@ -31,6 +31,8 @@ class Examples:
             raise InputError(f"a data set must hold (input, class index) pairs: {error}") from None
         if (labels != labels.long()).any() or (labels < 0).any():
             raise InputError("a data set's labels must be class indices, counted from 0")
+        if len(rows := (~inputs.isfinite()).reshape(len(inputs), -1).any(1).nonzero()):
+            raise InputError(f"row {int(rows[0])} of a data set holds NaN or infinity")
         return cls(inputs, labels.long())
 
     def __len__(self) -> int:

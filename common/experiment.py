@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -86,7 +87,7 @@ def _syntax_hint(text: str) -> str:
 def _anchor_paths(table: Table, folder: Path) -> None:
     model = table.get("model")
     if isinstance(model, dict) and isinstance(path := model.get("initial_weights"), str):
-        model["initial_weights"] = str((folder / Path(path).expanduser()).resolve())
+        model["initial_weights"] = str((folder / os.path.expanduser(path)).resolve())  # noqa: PTH111  Never raises.
 
 
 def _change(table: Table, dotted_key: str, value: Any) -> None:

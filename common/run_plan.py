@@ -1,6 +1,8 @@
 """Settling which experiment runs, and in which folder. Needs no torch, so mistakes show at once."""
 
+import json
 import logging
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,17 +36,21 @@ def plan_run(
     if resume and out is None:
         raise InputError("resuming needs the run's folder; give out")
     saved = out / EXPERIMENT_FILE if out is not None else None
-    resuming = resume and saved is not None and saved.is_file()
-    if resume and not resuming and source is None and not changes:
+    resuming = resume and saved is not None and os.path.isfile(saved)  # noqa: PTH113  Never raises.
+    names_an_experiment = source is not None or not all(
+        key.startswith(_MAY_CHANGE) for key in changes
+    )
+    if resume and not resuming and not names_an_experiment:
         raise InputError(f"{out} holds no run to resume; check --out, or name the experiment file")
-    experiment = load_experiment(saved if resuming and source is None else source, changes)
+    source = saved if resuming and source is None else source
+    experiment = load_experiment(source, changes)
     if resuming:
         _check_unchanged(load_experiment(saved, {}), experiment, out)
     elif out is not None:
         check_unused(out)
         if resume:
             log.warning("%s holds no run yet, so this one starts from the beginning", out)
-    return RunPlan(experiment, source.parent if isinstance(source, Path) else Path(), out, resuming)
+    return RunPlan(experiment, _code_folder(source), out, resuming)
 
 
 def default_folder(file: Path | None, resume: bool) -> Path:
@@ -57,10 +63,26 @@ def default_folder(file: Path | None, resume: bool) -> Path:
 
 
 def check_unused(out: Path) -> None:
-    if (out / EXPERIMENT_FILE).exists():
+    try:
+        holds_run = (out / EXPERIMENT_FILE).exists()
+        taken = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
+    except OSError as error:
+        raise InputError(f"cannot use {out} as a run folder: {error.strerror}") from None
+    if holds_run:
         raise InputError(f"{out} already holds a run; pass --resume to go on, or another --out")
-    if out.is_file() or any(not path.name.startswith(".") for path in out.glob("*")):
+    if taken:
         raise InputError(f"{out} already exists and is not an empty folder; choose another --out")
+
+
+def _code_folder(source: Path | Mapping[str, Any] | None) -> Path:
+    """Beside the file. A run folder's copy of the file remembers where the original was."""
+    if not isinstance(source, Path):
+        return Path()
+    try:
+        original = Path(json.loads(source.with_name("run.json").read_bytes())["code_folder"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return source.parent
+    return original if original.is_dir() else source.parent
 
 
 def _check_unchanged(saved: Experiment, wanted: Experiment, out: Path | None) -> None:

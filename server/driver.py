@@ -91,7 +91,7 @@ def _failure(number: int, outcomes: Outcomes, empty_rounds: int, patience: int) 
     # A lone client with NaN may only be a faulty one, so it gets the same patience as any fault.
     exhausted = empty_rounds >= patience
     if cohort and all(outcome.non_finite for outcome in cohort) and (len(cohort) > 1 or exhausted):
-        return diverged(number, "every update holds NaN or infinity")
+        return diverged(number, "every update holds NaN or has overflowed")
     if exhausted:
         example = "".join(f" (client {o.cid}: {o.reason})" for o in cohort[:1])
         span = f"rounds {number - empty_rounds + 1} to {number}" if patience > 1 else "the round"

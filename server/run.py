@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ class Run:
         self, plan: RunPlan, data: DataSet, factory: ModelFactory, device: torch.device
     ) -> None:
         self.experiment = experiment = plan.experiment
+        self._code_folder = plan.code_folder.resolve()
         self._test, self._device = data.test(), device
         self._evaluation_threads = torch.get_num_threads()
         self.partition = Partition(experiment, data)
@@ -73,6 +75,8 @@ class Run:
 
     def execute(self, grid: Grid, facts: dict[str, Any], show: bool) -> None:
         """Run the rounds that are left. `facts` go into run.json."""
+        if self.experiment.model.is_own_code:
+            facts = facts | {"code_folder": str(self._code_folder)}
         if self.folder:
             self.folder.begin(
                 self.experiment, self.rounds_done, facts | {"device": str(self._device)}
@@ -83,6 +87,8 @@ class Run:
             if self.rounds_done < self.experiment.rounds:
                 with threads(self.experiment.train.threads):
                     self._run_rounds(grid, show)
+            elif self.folder:
+                self._end_at_checkpoint(self.folder)
         except BaseException as error:
             if self.folder:
                 with suppress(RunError):
@@ -96,7 +102,9 @@ class Run:
 
     def _check_model_fits(self, data: DataSet) -> None:
         try:
-            evaluate(self.model, self._test.subset(torch.arange(min(2, len(self._test)))), 2)
+            sample = self._test.subset(torch.arange(min(2, len(self._test))))
+            last_class = torch.full_like(sample.labels, data.num_classes - 1)
+            evaluate(self.model, replace(sample, labels=last_class), 2)
         except (RuntimeError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"model: it cannot score {data.num_classes} classes from inputs of shape "
@@ -149,6 +157,13 @@ class Run:
                     show_row(row)
                 del done
 
+    def _end_at_checkpoint(self, folder: RunFolder) -> None:
+        """The run was resumed with no rounds left, perhaps to stop early and get its model."""
+        if self.rows and not self.rows[-1]["test_loss"]:
+            self.rows[-1] |= self._evaluate(self.rounds_done)
+            folder.metrics.rewrite(self.rows)
+        folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
+
     def _is_evaluated(self, number: int) -> bool:
         return number % self.experiment.evaluation.every == 0 or number == self.experiment.rounds
 
@@ -184,7 +199,9 @@ class Run:
         folder.metrics.append([row])
         if self._is_evaluated(number):
             folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
-        if number % self.experiment.checkpoint.every == 0 or number == self.experiment.rounds:
+        # An empty round may be the start of an outage, after which a resumed run should redo it.
+        due = number % self.experiment.checkpoint.every == 0 and row["clients_used"]
+        if due or number == self.experiment.rounds:
             folder.save_checkpoint(
                 {
                     "round": number,

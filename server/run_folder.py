@@ -75,7 +75,8 @@ class RunFolder:
         save_tree(self._checkpoint, state)
 
     def save_model(self, state_dict: Tensors) -> None:
-        header = {"format": "pt", "format_version": str(FORMAT_VERSION)}
+        # One key only: safetensors orders several at random, so equal models would differ as files.
+        header = {"format_version": str(FORMAT_VERSION)}
         write_atomically(self.path / "model.safetensors", serialise_tensors(state_dict, header))
 
     def close(self) -> None:

@@ -170,6 +170,7 @@ class FedAvg(Strategy):
         self._outcomes.train = self._read_all(MessageType.TRAIN, server_round, replies, fold)
         used = [outcome.report for outcome in self._outcomes.train.values() if not outcome.reason]
         if not used:
+            log.warning("Round %d has no usable update, so the model stays as it was", server_round)
             return None, None
         try:
             coordinator.apply(server_round, aggregator)

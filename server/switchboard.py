@@ -164,7 +164,10 @@ class Switchboard:
         if hello.cid >= self._clients:
             return f"--cid {hello.cid} is out of range; this run has ids 0 to {self._clients - 1}"
         if hello.cid in self._lines and self._lines[hello.cid].process != hello.process:
-            return f"--cid {hello.cid} is already connected; give each client an id of its own"
+            return (
+                f"--cid {hello.cid} is already connected; give each client an id of its own, "
+                "or, if that machine has just frozen or lost power, try again in 40 s"
+            )
         return None
 
     def _admit(self, hello: pb.Hello) -> _Line:

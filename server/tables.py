@@ -20,7 +20,7 @@ class Table:
             rows = [row for row in self.rows() if int(row["round"]) <= rounds_done]
         except (KeyError, ValueError, csv.Error):
             raise InputError(f"{path} is damaged; restore it, or move it away to go on") from None
-        self._rewrite(rows)
+        self.rewrite(rows)
 
     def rows(self) -> list[dict[str, str]]:
         if not self._path.exists():
@@ -30,7 +30,7 @@ class Table:
 
     def append(self, rows: Sequence[Row]) -> None:
         if any(key not in self._columns for row in rows for key in row):
-            self._rewrite([*self.rows(), *rows])
+            self.rewrite([*self.rows(), *rows])
             return
         try:
             with self._path.open("ab") as file:
@@ -40,7 +40,7 @@ class Table:
         except OSError as error:
             raise RunError(f"cannot write {self._path}: {error.strerror}") from None
 
-    def _rewrite(self, rows: Sequence[Row]) -> None:
+    def rewrite(self, rows: Sequence[Row]) -> None:
         self._columns = list(dict.fromkeys([*self._columns, *(key for row in rows for key in row)]))
         write_atomically(self._path, self._encode(rows, header=True))
 

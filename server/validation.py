@@ -43,6 +43,10 @@ def only_record(content: RecordDict, kind: type[jobs.RecordT]) -> jobs.RecordT:
 def read_whole_model(content: RecordDict, layout: Layout, base: Snapshot) -> tuple[Tensor, Tensors]:
     """The change of the weights, and the buffers, from a reply that holds a state dict."""
     tensors = to_tensors(only_record(content, ArrayRecord))
+    for name, entry in layout.travelling.items():
+        # NumPy code often answers float32 with float64.
+        if name in tensors and tensors[name].is_floating_point() and entry.dtype.is_floating_point:
+            tensors[name] = tensors[name].to(entry.dtype)
     check_entries(tensors, layout.travelling)
     delta = torch.empty_like(base.weights)
     before = layout.views(base.weights)
@@ -52,9 +56,14 @@ def read_whole_model(content: RecordDict, layout: Layout, base: Snapshot) -> tup
 
 
 def check_values(delta: Tensor, buffers: Tensors, layout: Layout, base: Snapshot) -> None:
-    if not all_finite(delta):
-        name = next(name for name, view in layout.views(delta).items() if not all_finite(view))
-        raise NonFiniteError(f"'{name}' holds NaN or infinity")
+    # One pass finds NaN and infinity, and values that would overflow a sum or a second moment.
+    if not delta.dot(delta).isfinite():
+        for name, view in layout.views(delta).items():
+            if not all_finite(view):
+                raise NonFiniteError(f"'{name}' holds NaN or infinity")
+        raise NonFiniteError(
+            f"it changes a weight by {delta.abs().max():.1e}, which would overflow"
+        )
     for name, value in buffers.items():
         if not value.is_floating_point():
             continue

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import nn
 
 from umbel.client.app import client_app
@@ -41,7 +42,7 @@ def simulate(
     test_data: Any = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    device: str = "auto",
+    device: str | torch.device = "auto",
     progress: bool = False,
 ) -> SimulationResult:
     """Run an experiment, and return the trained model and a row of metrics for each round.
@@ -68,7 +69,7 @@ def simulate(
         def factory(input_shape: tuple[int, ...], num_classes: int, **_: Any) -> nn.Module:
             return model(input_shape, num_classes)
 
-    run = run_simulation(plan, device, progress, factory, data)
+    run = run_simulation(plan, str(device), progress, factory, data)
     metrics = pd.DataFrame(run.rows)
     columns = list(dict.fromkeys([*METRICS_COLUMNS, *metrics.columns]))
     return SimulationResult(run.model.eval(), metrics.reindex(columns=columns).apply(pd.to_numeric))

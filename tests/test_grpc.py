@@ -86,6 +86,7 @@ def test_wrong_ids_and_a_busy_port_each_get_one_message(launch, tmp_path):
     launch.client(0).refuses("--cid 0 is already connected")
     launch.client(3).refuses("--cid 3 is out of range; this run has ids 0 to 2")
     launch.client(-1).refuses("--cid -1 is out of range")
+    launch.client(1, "--state", file).refuses("is not a writable folder")
     launch.server(file, "--out", "second").refuses(f"{launch.address}: the port is in use")
     assert not (tmp_path / "second").exists()
     for process in (launch.client(1), launch.client(2), first, server):

@@ -8,7 +8,16 @@ import time
 import nets
 import pytest
 import torch
-from helpers import ROOT, experiment_file, rows, run_small, same_bits, saved_model, trained
+from helpers import (
+    ROOT,
+    experiment_file,
+    rows,
+    run_small,
+    run_wrapped,
+    same_bits,
+    saved_model,
+    trained,
+)
 from processes import wait_until
 from torch.utils.data import TensorDataset
 
@@ -101,7 +110,7 @@ def test_a_model_that_does_not_fit_leaves_no_folder(tmp_path):
     with pytest.raises(
         InputError, match=r"cannot score 10 classes from inputs of shape \[1, 8, 8\]"
     ):
-        run_small(model=lambda shape, classes: torch.nn.Linear(3, 3), out=tmp_path / "run")
+        run_small(model=lambda shape, classes: nets.normed(shape, 9), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -119,7 +128,7 @@ def test_a_run_that_diverges_stops_and_says_so(launch, tmp_path):
     run = launch.simulator(experiment_file(tmp_path, {"train.lr": 1e20}), "--out", "run")
     assert run.wait() == 1
     assert "Error: training diverged in round 1" in run.output
-    assert all("NaN" in row["reason"] for row in rows(tmp_path / "run" / "clients.csv"))
+    assert all(row["reason"] for row in rows(tmp_path / "run" / "clients.csv"))
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "failed"
 
 
@@ -184,12 +193,39 @@ def test_resuming_allows_more_rounds_and_no_other_change(tmp_path):
     assert same_bits(model.state_dict(), trained(STATEFUL | {"rounds": 5}))
 
 
+def test_an_outage_costs_no_rounds_and_a_run_can_stop_at_its_checkpoint(tmp_path):
+    def failing(app, message, context):
+        if message.content["config"]["server-round"] > 2:
+            raise ConnectionError
+        return app(message, context)
+
+    changes = {"rounds": 9, "evaluation.every": 100}
+    with pytest.raises(RunError, match="no update could be used in rounds 3 to 5"):
+        run_wrapped(changes, failing, out=tmp_path)
+    early = run_small(changes | {"rounds": 2}, out=tmp_path, resume=True).metrics
+    assert early.test_loss.notna().tolist() == [False, True]
+    assert same_bits(saved_model(tmp_path), trained({"rounds": 2}))
+    assert same_bits(trained(changes, out=tmp_path, resume=True), trained(changes))
+
+
+def test_model_code_beside_the_file_is_found_again(launch, tmp_path):
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study" / "mine.py").write_text("from nets import normed as build")
+    file = experiment_file(tmp_path / "study", {"model.name": "mine:build"})
+    launch.simulator(file, "--out", "run").succeeds()
+    launch.simulator("--out", "run", "--resume", "--set", "rounds=4").succeeds()
+    launch.simulator("run/experiment.toml", "--out", "again").succeeds()
+    files = [tmp_path / name / "model.safetensors" for name in ("run", "again")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
 def test_an_existing_folder_is_never_overwritten(launch, tmp_path):
     run_small(out=tmp_path / "run")
     before = (tmp_path / "run" / "metrics.csv").read_bytes()
     launch.simulator("--out", "run").refuses("run already holds a run; pass --resume")
     launch.simulator("--out", ".").refuses("is not an empty folder")
-    launch.simulator("--out", "typo", "--resume").refuses("typo holds no run to resume")
+    launch.simulator("--out", "typo", "--resume", "--set=rounds=9").refuses("typo holds no run")
+    launch.simulator("--out", "long" * 99).refuses("cannot use")
     assert (tmp_path / "run" / "metrics.csv").read_bytes() == before
 
 

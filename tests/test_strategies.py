@@ -112,6 +112,7 @@ def test_with_no_examples_at_all_the_model_is_kept_until_the_run_gives_up():
     [
         (weights(math.nan), "'w' holds NaN or infinity"),
         (weights(math.inf), "'w' holds NaN or infinity"),
+        (weights(1e21), "it changes a weight by 1.0e+21, which would overflow"),
         (weights(1, 2), "'w' has shape [2], not [1]"),
         ({"w": None}, "missing 'w'"),
         ({"x\n": torch.ones(1)}, "unexpected 'x '"),
@@ -128,9 +129,14 @@ def test_one_bad_update_is_named_and_the_others_are_used(kind, change, reason, c
     assert f"client 1 is left out: {reason}" in caplog.text
 
 
-def test_a_sum_that_overflows_stops_the_run():
+def test_a_step_that_overflows_stops_the_run():
     with pytest.raises(RunError, match="diverged in round 1: the combined model"):
-        aggregate(FedAvg, weights(0), [(weights(3e38), 100)] * 2)
+        aggregate(FedAvgM, weights(0), [(weights(1e18), 100)] * 2, server_lr=1e30)
+
+
+def test_a_numpy_client_may_answer_in_double_precision():
+    model = aggregate(FedAvg, weights(0), [({"w": torch.ones(1, dtype=torch.float64)}, 1)])
+    assert (model["w"].item(), model["w"].dtype) == (1, torch.float32)
 
 
 def test_cohorts_depend_on_the_seed_and_the_round_alone():

@@ -58,7 +58,8 @@ def decode(reader: Reader, limit: int) -> NDArray[np.int64]:
     if gaps.sum(dtype=np.float64) + count > limit:
         raise PayloadError("the payload's positions run past the end")
     gaps[1:] += 1
-    return np.cumsum(gaps, out=gaps)
+    positions: NDArray[np.int64] = np.cumsum(gaps, out=gaps)
+    return positions
 
 
 def encode_mask(mask: NDArray[np.bool_]) -> Body:
