@@ -6,8 +6,8 @@ from torch import Tensor
 
 from umbel.client.batches import BatchPlan
 from umbel.client.link import Download
+from umbel.common.arrays import Tensors
 from umbel.common.jobs import Ticket
-from umbel.common.layout import Snapshot
 from umbel.common.storage import Tree
 
 
@@ -30,7 +30,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Trained:
-    model: Snapshot
+    # The entries that travel. They may be the trainer's own, and last only until its next job.
+    model: Tensors
     # Left on the training device, so that training itself never waits for the host.
     loss: Tensor
     # The entries of the client's state that training changed.

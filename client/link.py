@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import torch
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 from torch import Tensor
 
 from umbel.common import codecs, jobs, packed
 from umbel.common import compression_schema as schema
-from umbel.common.arrays import to_record, to_tensors
+from umbel.common.arrays import to_tensors
 from umbel.common.errors import PayloadError, UndecodableError
 from umbel.common.jobs import OutOfDateError
 from umbel.common.layout import Layout, Snapshot, check_entries
@@ -32,12 +32,13 @@ class Link:
         """`initial` is the run's first model, if the client could build it from the seed."""
         self._layout, self._upload = layout, upload
         self._initial = torch.zeros(layout.size, dtype=layout.dtype) if initial is None else initial
+        self._last_read: tuple[dict[str, Array], Snapshot] | None = None
 
     def receive(self, content: RecordDict, state: Tree) -> Download:
         if packed.PACKED not in content:
-            tensors = to_tensors(jobs.record(content, jobs.ARRAYS, ArrayRecord))
-            check_entries(tensors, self._layout.travelling)
-            return Download(self._layout.snapshot(tensors), None, False, state)
+            return Download(
+                self._read(jobs.record(content, jobs.ARRAYS, ArrayRecord)), None, False, state
+            )
         try:
             return self._follow(content, dict(state))
         except UndecodableError:
@@ -58,10 +59,7 @@ class Link:
         everything: bool = False,
         new_mask: Mask = None,
     ) -> Tree:
-        """Put the update in the reply, and return what to remember if the server accepts it."""
-        if not download.is_packed:
-            reply[jobs.ARRAYS] = to_record(self._layout.tensors(trained))
-            return {}
+        """Pack the update into the reply, and return what to remember if the server accepts it."""
         state: Tree = {}
         pieces, mask = [], None if everything else download.mask
         if new_mask is not None:
@@ -80,6 +78,16 @@ class Link:
         pieces.append(Piece(Kind.ADD, payload))
         packed.write_pieces(reply, pieces, self._layout, trained.buffers)
         return state
+
+    def _read(self, record: ArrayRecord) -> Snapshot:
+        """Simulated clients of one round get the very same bytes, so those are read once."""
+        arrays = dict(record.items())
+        if self._last_read is None or self._last_read[0] != arrays:
+            self._last_read = None
+            tensors = to_tensors(record)
+            check_entries(tensors, self._layout.travelling)
+            self._last_read = arrays, self._layout.snapshot(tensors)
+        return self._last_read[1]
 
     def _follow(self, content: RecordDict, state: Tree) -> Download:
         pieces, buffers = packed.read_pieces(content, self._layout)

@@ -101,7 +101,10 @@ class Trainer:
             state["optimizer"] = optimizer_state(optimizer, self._weights)
         if plateau and self._schedule.scope == "run":
             state["plateau"] = asdict(plateau)
-        model = self._layout.snapshot(self._model.state_dict())
+        entries = self._model.state_dict()
+        model = {
+            name: entries[name].to(entry.dtype) for name, entry in self._layout.travelling.items()
+        }
         return Trained(
             model, _mean_from(job.plan.scored_from, losses, sizes), state, after_first_epoch
         )

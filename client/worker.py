@@ -18,7 +18,7 @@ from umbel.client.schedules import round_rates
 from umbel.client.state import StateStore
 from umbel.client.training import Trainer
 from umbel.common import jobs, schema
-from umbel.common.arrays import to_tensors
+from umbel.common.arrays import to_record, to_tensors
 from umbel.common.compression_schema import SubFedAvg
 from umbel.common.datasets import DataSet
 from umbel.common.devices import has_room, threads
@@ -51,7 +51,7 @@ class Worker:
         self._link = Link(self.layout, experiment.compression.up, initial)
         self._trainer = Trainer(experiment, model, devices, cancelled)
         self._device, self._store = devices[0], store
-        self._batch_norm = any(
+        self.has_batch_norm = any(
             isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()
         )
         # A real client asks for the same two shares again and again, so they stay on its device.
@@ -78,7 +78,7 @@ class Worker:
         if isinstance(experiment.pruning, SubFedAvg):
             rows = rows[: sub_fedavg.training_count(len(rows), experiment.pruning)]
         rng = stream(experiment.seed, "batches", round_number, cid)
-        plan = plan_batches(len(rows), experiment.train, rng, batch_norm=self._batch_norm)
+        plan = plan_batches(len(rows), experiment.train, rng, batch_norm=self.has_batch_norm)
         return Job(
             cid=cid,
             ticket=ticket,
@@ -95,17 +95,24 @@ class Worker:
     def train(self, job: Job) -> Trained:
         return self._trainer.train(job, self._share("train", job.cid))
 
-    def finish(self, job: Job, trained: Trained, duration: float) -> RecordDict:
+    def finish(
+        self,
+        job: Job,
+        trained: Trained,
+        duration: float,
+        stand_in: ArrayRecord | None = None,
+    ) -> RecordDict:
+        """The reply. A `stand_in` is sent in place of the trained model."""
         metrics = MetricRecord({jobs.EXAMPLES: len(job.rows), jobs.TRAIN_LOSS: trained.loss.item()})
-        reply = RecordDict({jobs.METRICS: metrics})
-        sent = self._link.send(
-            reply,
-            job.download,
-            trained.model,
-            derive(job.seed, "upload"),
-            everything=job.regrow,
-            new_mask=self._next_own_mask(job, trained),
-        )
+        reply, sent = RecordDict({jobs.METRICS: metrics}), {}
+        if job.download.is_packed:
+            model, seed = self.layout.snapshot(trained.model), derive(job.seed, "upload")
+            new_mask = self._next_own_mask(job, model, trained.after_first_epoch)
+            sent = self._link.send(
+                reply, job.download, model, seed, everything=job.regrow, new_mask=new_mask
+            )
+        else:
+            reply[jobs.ARRAYS] = stand_in or to_record(trained.model)
         self._store.keep(job.cid, job.ticket, job.download.state | trained.state | sent, reply)
         jobs.receipt(reply)[jobs.DURATION] = duration
         return reply
@@ -128,14 +135,17 @@ class Worker:
     def _receive(self, cid: int, content: RecordDict) -> Download:
         return self._link.receive(content, self._store.load(cid, Ticket.read(content)))
 
-    def _next_own_mask(self, job: Job, trained: Trained) -> Mask:
-        settings, share = self.experiment.pruning, self._share("train", job.cid)
-        if not isinstance(settings, SubFedAvg) or trained.after_first_epoch is None:
+    def _next_own_mask(
+        self, job: Job, model: Snapshot, after_first_epoch: torch.Tensor | None
+    ) -> Mask:
+        settings = self.experiment.pruning
+        if not isinstance(settings, SubFedAvg) or after_first_epoch is None:
             return None
-        weights, early = trained.model.weights.cpu(), trained.after_first_epoch.cpu()
+        weights, early = model.weights.cpu(), after_first_epoch.cpu()
+        share = self._share("train", job.cid)
 
         def accuracy_with(mask: torch.Tensor) -> float:
-            self.layout.load(self.model, Snapshot(masked(weights, mask), trained.model.buffers))
+            self.layout.load(self.model, Snapshot(masked(weights, mask), model.buffers))
             held_out = share.subset(torch.arange(len(job.rows), len(share)))
             return evaluate(self.model, held_out, self.experiment.evaluation.batch_size).accuracy
 

@@ -1,6 +1,5 @@
 """Where tensors live, and how many threads work on them."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,10 +38,6 @@ def has_room(device: torch.device, size: int) -> bool:
     if device.type == "mps":
         return size < torch.mps.recommended_max_memory() // 3
     return True
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

@@ -107,7 +107,7 @@ class Briefing:
         table = experiment.table()
         # Clients need neither the server's paths nor how it runs.
         table["model"].pop("initial_weights", None)
-        del table["checkpoint"], table["deployment"]
+        del table["simulation"], table["checkpoint"], table["deployment"]
         return cls(json.dumps(table, separators=(",", ":"), default=str), frozen)
 
     @cached_property

@@ -45,12 +45,24 @@ def plan_run(
     source = saved if resuming and source is None else source
     experiment = load_experiment(source, changes)
     if resuming:
-        _check_unchanged(load_experiment(saved, {}), experiment, out)
+        before = load_experiment(saved, {})
+        # What the experiment leaves to this machine must stay as it was, as it decides the bits.
+        chosen = experiment.simulation.model_dump(exclude_unset=True)
+        simulation = before.simulation.model_copy(update=chosen)
+        experiment = experiment.model_copy(update={"simulation": simulation})
+        _check_unchanged(before, experiment, out)
     elif out is not None:
         check_unused(out)
         if resume:
             log.warning("%s holds no run yet, so this one starts from the beginning", out)
     return RunPlan(experiment, _code_folder(source), out, resuming)
+
+
+def workers_change(workers: int | None) -> Table:
+    """Asking for workers asks for the ordinary loop, which the run folder must record."""
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers should be at least 1, not {workers}")
+    return {} if workers is None else {"simulation.batched": False}
 
 
 def default_folder(file: Path | None, resume: bool) -> Path:

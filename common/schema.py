@@ -1,5 +1,7 @@
 """Every key of the experiment file, with its type and default."""
 
+import os
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -264,6 +266,19 @@ class Evaluation(Section):
     batch_size: Count = 500
 
 
+def _usable_cores() -> int:
+    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
+        return int(limit)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Stacked products are too small to keep more threads busy.
+    return min(cores, 8)
+
+
+class Simulation(Section):
+    batched: bool = True
+    threads: Annotated[int, Field(ge=1, le=1024)] = Field(default_factory=_usable_cores)
+
+
 class Checkpoint(Section):
     every: Count = 1
 
@@ -284,6 +299,7 @@ class Experiment(Section):
     compression: Compression = empty_table()
     pruning: Annotated[SerializeAsAny[Pruning], BeforeValidator(Pruning.pick)] = empty_table()
     evaluation: Evaluation = empty_table()
+    simulation: Simulation = empty_table()
     checkpoint: Checkpoint = empty_table()
     deployment: Deployment = empty_table()
 

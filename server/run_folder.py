@@ -40,7 +40,8 @@ class RunFolder:
         self._lock = FileLock(path / ".lock", thread_local=False)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
+            # The workers of a run that was just killed take a moment to notice.
+            self._lock.acquire(timeout=1)
         except Timeout:
             raise InputError(f"{path} is in use by another run; choose another --out") from None
         except OSError as error:

@@ -1,66 +1,75 @@
 """A Flower Grid whose nodes are calls of a ClientApp in this process."""
 
-import logging
+import itertools
+from abc import abstractmethod
 from collections.abc import Iterable
 
-from flwr.app import Context, Message, UserConfig
+from flwr.app import Message, UserConfig
 from flwr.clientapp import ClientApp
 
-from umbel.client.hosting import client_context, failure_reply
 from umbel.common import wire
-from umbel.common.errors import InputError, RunError
 from umbel.server.base_grid import BaseGrid
+from umbel.simulation.host import Errand, Host
 
-log = logging.getLogger(__name__)
 
+class LazyGrid(BaseGrid):
+    """Handles a message only when its reply is asked for, so that updates never pile up.
 
-class LocalGrid(BaseGrid):
-    """Runs any ClientApp as `clients` nodes.
-
-    A message is handled only when its reply is asked for, so one update exists at a time. Messages
-    are serialised as for gRPC, which keeps the two sides apart and gives the same byte counts.
+    Messages are serialised as for gRPC, which keeps the sides apart and gives the same byte counts.
     """
 
-    def __init__(
-        self, app: ClientApp, clients: int, *, run_config: UserConfig | None = None
-    ) -> None:
+    def __init__(self, clients: int, group_size: int) -> None:
         super().__init__(clients)
-        self._app, self._run_config = app, run_config
-        self._waiting: dict[str, tuple[int, wire.Parcel]] = {}
-        self._contexts: dict[int, Context] = {}
-        self._failures_seen: set[type[Exception]] = set()
+        self._group_size = group_size
+        self._waiting: dict[int, Errand] = {}
+        self._answers: dict[int, Errand] = {}
+
+    @abstractmethod
+    def _work_on(self, message_id: int) -> list[Errand]:
+        """The answers of the group that holds this message. Empty if the message is unknown."""
 
     def get_node_ids(self) -> Iterable[int]:
         return self._cids
 
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
-        if message_id not in self._waiting:
+        if (number := int(message_id)) not in self._answers:
+            self._answers |= {answer.parcel.id: answer for answer in self._work_on(number)}
+        if (answer := self._answers.pop(number, None)) is None:
             return None
-        cid, parcel = self._waiting.pop(message_id)
-        reply = self._answer(cid, parcel)
-        self._traffic[cid].up += wire.wire_size(reply.start)
-        return reply.open(cid, is_reply=True)
+        self._traffic[answer.cid].up += wire.wire_size(answer.parcel.start)
+        return answer.parcel.open(answer.cid, is_reply=True)
 
     def cancel(self, message_id: str) -> None:
-        self._waiting.pop(message_id, None)
+        self._waiting.pop(int(message_id), None)
+        self._answers.pop(int(message_id), None)
 
     def _post(self, cid: int, parcel: wire.Parcel) -> None:
         self._traffic[cid].down += wire.wire_size(parcel.start)
-        self._waiting[str(parcel.id)] = cid, parcel
+        self._waiting[parcel.id] = Errand(cid, parcel)
 
-    def _answer(self, cid: int, parcel: wire.Parcel) -> wire.Parcel:
-        message = parcel.open(cid, is_reply=False)
-        context = self._contexts.get(cid) or client_context(cid, len(self._cids), self._run_config)
-        try:
-            return wire.pack(self._app(message, context), parcel.id)
-        except (InputError, RunError):
-            # Missing data or a full disk is the fault of this machine, not of one client.
-            raise
-        except Exception as error:
-            if type(error) not in self._failures_seen:
-                self._failures_seen.add(type(error))
-                log.exception("Client %d failed at a job", cid)
-            return wire.pack(failure_reply(message, error), parcel.id)
-        finally:
-            if context.state:
-                self._contexts[cid] = context
+    def _take_group(self, first: int) -> list[Errand]:
+        """A waiting message and the next ones: the same group, however fast anything runs."""
+        later = itertools.islice(
+            (other for other in self._waiting if other > first), self._group_size - 1
+        )
+        return [self._waiting.pop(message_id) for message_id in [first, *later]]
+
+
+class HostGrid(LazyGrid):
+    def __init__(self, host: Host, clients: int, group_size: int = 1) -> None:
+        super().__init__(clients, group_size)
+        self._host = host
+
+    def _work_on(self, message_id: int) -> list[Errand]:
+        return (
+            self._host.answer(self._take_group(message_id)) if message_id in self._waiting else []
+        )
+
+
+class LocalGrid(HostGrid):
+    """Runs any ClientApp as `clients` nodes, one message at a time."""
+
+    def __init__(
+        self, app: ClientApp, clients: int, *, run_config: UserConfig | None = None
+    ) -> None:
+        super().__init__(Host(app, clients, run_config), clients)

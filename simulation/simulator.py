@@ -1,5 +1,6 @@
 """Simulating an experiment."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Mapping
@@ -10,22 +11,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from umbel.client.app import client_app
-from umbel.client.state import FolderStore
-from umbel.client.worker import Worker
 from umbel.common.datasets import DataSet, in_memory, load_data_set
 from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
 from umbel.common.examples import Examples
 from umbel.common.models import ModelFactory, build_model, find_factory
-from umbel.common.run_plan import RunPlan, plan_run
+from umbel.common.run_plan import RunPlan, plan_run, workers_change
 from umbel.server.app import server_app, server_context
 from umbel.server.rows import METRICS_COLUMNS
 from umbel.server.run import Run
-from umbel.simulation.local_grid import LocalGrid
+from umbel.simulation.client_setup import Setup
+from umbel.simulation.paths import open_grid
 
 if TYPE_CHECKING:
     import pandas as pd
+
+log = logging.getLogger(__name__)
 
 
 class SimulationResult(NamedTuple):
@@ -43,6 +44,7 @@ def simulate(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
+    workers: int | None = None,
     progress: bool = False,
 ) -> SimulationResult:
     """Run an experiment, and return the trained model and a row of metrics for each round.
@@ -55,7 +57,8 @@ def simulate(
     import pandas as pd
 
     source = Path(experiment) if isinstance(experiment, str | os.PathLike) else experiment
-    plan = plan_run(source, dict(changes or {}), None if out is None else Path(out), resume)
+    changes = {**(changes or {}), **workers_change(workers)}
+    plan = plan_run(source, changes, None if out is None else Path(out), resume)
     if (train_data is None) != (test_data is None):
         raise InputError("give both train_data and test_data, or neither")
     if isinstance(model, nn.Module):
@@ -69,7 +72,7 @@ def simulate(
         def factory(input_shape: tuple[int, ...], num_classes: int, **_: Any) -> nn.Module:
             return model(input_shape, num_classes)
 
-    run = run_simulation(plan, str(device), progress, factory, data)
+    run = run_simulation(plan, str(device), progress, factory, data, workers)
     metrics = pd.DataFrame(run.rows)
     columns = list(dict.fromkeys([*METRICS_COLUMNS, *metrics.columns]))
     return SimulationResult(run.model.eval(), metrics.reindex(columns=columns).apply(pd.to_numeric))
@@ -81,11 +84,12 @@ def run_simulation(
     show: bool,
     factory: ModelFactory | None = None,
     data: DataSet | None = None,
+    workers: int | None = None,
 ) -> Run:
     experiment, devices = plan.experiment, resolve_devices(device)
     factory = factory or find_factory(experiment.model, plan.code_folder)
     data = data or load_data_set(experiment.data.source)
-    data.train()
+    train, test = data.train(), data.test()
     with ExitStack() as stack:
         run = stack.enter_context(Run(plan, data, factory, devices[0]))
         if run.folder:
@@ -93,8 +97,8 @@ def run_simulation(
         else:
             state_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-")))
         model = build_model(factory, experiment, data)
-        worker = Worker(experiment, data, run.partition, model, devices, FolderStore(state_folder))
-        worker.set_frozen(run.briefing.frozen)
-        grid = LocalGrid(client_app(lambda cid, content: worker), experiment.partition.clients)
-        server_app(run, {"runtime": "local"}, show)(grid, server_context())
+        setup = Setup(experiment, train, test, model, run.briefing.frozen, state_folder)
+        grid, path = open_grid(setup, device, workers, stack)
+        log.info("Clients train %s", path)
+        server_app(run, {"runtime": "local", "path": path}, show)(grid, server_context())
     return run

@@ -26,6 +26,7 @@ SMALL = {
     "partition": {"clients": 3},
     "model": {"hidden": [16]},
     "train": {"batch_size": 16},
+    "simulation": {"batched": False, "threads": 1},
 }
 
 

@@ -3,10 +3,10 @@
 import importlib
 import multiprocessing
 import os
-import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 ENTRY_POINTS = {
@@ -86,8 +86,12 @@ class Process:
             self._process.kill()
         self._process.join()
 
-    def freeze(self):
-        self.send(signal.SIGSTOP)
+    def children(self):
+        stats = {}
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                stats[int(path.parent.name)] = path.read_text().rpartition(")")[2].split()
+        return [pid for pid, fields in stats.items() if int(fields[1]) == self._process.pid]
 
 
 class Launcher:

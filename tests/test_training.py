@@ -62,7 +62,7 @@ def test_two_jobs_equal_a_plain_torch_loop(optimizer, kind, options, keep):
             nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
             plain.step()
             losses.append(loss.item() * len(rows))
-    assert torch.equal(result.model.weights, nn.utils.parameters_to_vector(theirs.parameters()))
+    assert same_bits(result.model, theirs.state_dict())
     assert result.loss.item() == pytest.approx(sum(losses[4:]) / 50)
 
 
@@ -141,7 +141,7 @@ def test_training_misplaces_no_tensor_and_never_reads_one(optimizer, resident):
     mask = torch.ones(Layout.of_module(model).size, dtype=torch.bool)
     job = make_job(settings, model, mu=0.1, mask=mask, penalty=0.1, regrow=resident)
     result = Trainer(settings, model, [meta]).train(job, EXAMPLES.to(meta if resident else CPU))
-    assert {result.loss.device, result.model.weights.device} == {meta}
+    assert {tensor.device for tensor in (result.loss, *result.model.values())} == {meta}
 
 
 def test_a_cancelled_job_stops():

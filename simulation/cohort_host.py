@@ -1,0 +1,119 @@
+"""Answering a group of training jobs with one stacked computation."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from flwr.app import ArrayRecord, Message, MessageType
+from torch import Tensor
+
+from umbel.client.app import client_app
+from umbel.client.job import Job, Trained
+from umbel.client.worker import Worker
+from umbel.common import jobs, schema, wire
+from umbel.common.arrays import Tensors, to_record
+from umbel.common.devices import has_room, threads
+from umbel.common.errors import PayloadError, RunError
+from umbel.simulation.allocator import keep_freed_memory
+from umbel.simulation.cohort import Cohort
+from umbel.simulation.host import Errand, Host
+from umbel.simulation.tracing import Program
+
+# A sum of squares far below that at which the server refuses an update.
+_SURELY_SOUND = 1e30
+
+
+class CohortHost(Host):
+    def __init__(self, worker: Worker, program: Program, device: torch.device, threads: int):
+        clients = worker.experiment.partition.clients
+        super().__init__(client_app(lambda cid, content: worker), clients)
+        self._worker, self._program, self._device, self._threads = worker, program, device, threads
+        examples = worker.data.train()
+        self._examples = examples.to(device) if has_room(device, examples.nbytes) else examples
+        keep_freed_memory()
+
+    def answer(self, errands: Sequence[Errand]) -> list[Errand]:
+        started, answers = time.perf_counter(), []
+        stacks: defaultdict[object, list[tuple[Message, Job]]] = defaultdict(list)
+        with threads(self._worker.experiment.train.threads):
+            for errand in errands:
+                message = errand.parcel.open(errand.cid, is_reply=False)
+                if (job := self._prepare(errand.cid, message)) is None:
+                    answers += super().answer([errand])
+                else:
+                    stacks[job.mu, job.penalty, job.regrow].append((message, job))
+            for stack in stacks.values():
+                stack.sort(key=lambda entry: -len(entry[1].plan.sizes))
+                results, mean = self._train([job for _, job in stack])
+                duration = (time.perf_counter() - started) / len(errands)
+                for (message, job), trained in zip(stack, results, strict=True):
+                    reply = Message(
+                        self._worker.finish(job, trained, duration, mean), reply_to=message
+                    )
+                    answers.append(
+                        Errand(job.cid, wire.pack(reply, int(message.metadata.message_id)))
+                    )
+        return answers
+
+    def _prepare(self, cid: int, message: Message) -> Job | None:
+        """None for a message that the ClientApp itself must answer."""
+        if message.metadata.message_type != MessageType.TRAIN:
+            return None
+        try:
+            job = self._worker.prepare(cid, message.content)
+        except (jobs.OutOfDateError, PayloadError):
+            return None
+        # Batch norm fails on a batch of one, and the ordinary loop reports that for this client.
+        return None if self._worker.has_batch_norm and 1 in job.plan.sizes else job
+
+    def _train(self, members: list[Job]) -> tuple[list[Trained], ArrayRecord | None]:
+        """Each job's result, and the group's mean model if every member may reply with that.
+
+        The server's average is then the same, and so are the bytes, but it reads one model.
+        """
+        experiment, layout = self._worker.experiment, self._worker.layout
+        try:
+            with threads(self._threads):
+                cohort = Cohort(experiment, layout, self._program, members, self._device)
+                results = cohort.train(self._examples)
+        except RuntimeError as error:
+            raise RunError(
+                f"a batched cohort failed: {error}; set simulation.batched = false"
+            ) from error
+        strategy = experiment.strategy
+        if not isinstance(strategy, schema.Averaging) or members[0].download.is_packed:
+            return results, None
+        counts = [len(job.rows) if strategy.weighting == "examples" else 1 for job in members]
+        stacks = cohort.stacks()
+        if not _all_sound(stacks, [result.loss for result in results]):
+            return results, None
+        shares = torch.tensor(counts, dtype=torch.float64) / sum(counts)
+        means = {
+            name: _mean(stack, shares)
+            if name in layout.weights
+            else _buffer_mean(stack.cpu(), shares)
+            for name, stack in stacks.items()
+        }
+        return results, to_record(means)
+
+
+def _all_sound(stacks: Tensors, losses: list[Tensor]) -> bool:
+    """Whether the server would accept every member. If not, it must see each update by itself."""
+    flat = (stack.reshape(-1) for stack in stacks.values() if stack.is_floating_point())
+    return bool(
+        torch.stack([*(values.dot(values) for values in flat), *losses]).sum() < _SURELY_SOUND
+    )
+
+
+def _mean(stack: Tensor, shares: Tensor) -> Tensor:
+    return torch.tensordot(shares.to(stack), stack, 1)
+
+
+def _buffer_mean(stack: Tensor, shares: Tensor) -> Tensor:
+    """By the server's own rule, under which a constant stays exactly what it is."""
+    return (
+        _mean(stack.double(), shares).to(stack.dtype)
+        if stack.is_floating_point()
+        else stack.amax(0)
+    )

@@ -1,0 +1,48 @@
+"""Answering serialised messages with a ClientApp, in whichever process this runs."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flwr.app import Context, UserConfig
+from flwr.clientapp import ClientApp
+
+from umbel.client.hosting import client_context, failure_reply
+from umbel.common import wire
+from umbel.common.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
+
+
+class Errand(NamedTuple):
+    """A message for a client, or that client's reply."""
+
+    cid: int
+    parcel: wire.Parcel
+
+
+class Host:
+    def __init__(self, app: ClientApp, clients: int, run_config: UserConfig | None = None) -> None:
+        self._app, self._clients, self._run_config = app, clients, run_config
+        self._contexts: dict[int, Context] = {}
+        self._failures_seen: set[type[Exception]] = set()
+
+    def answer(self, errands: Sequence[Errand]) -> list[Errand]:
+        return [Errand(cid, self._call(cid, parcel)) for cid, parcel in errands]
+
+    def _call(self, cid: int, parcel: wire.Parcel) -> wire.Parcel:
+        message = parcel.open(cid, is_reply=False)
+        context = self._contexts.get(cid) or client_context(cid, self._clients, self._run_config)
+        try:
+            return wire.pack(self._app(message, context), parcel.id)
+        except (InputError, RunError):
+            # Missing data or a full disk is the fault of this machine, not of one client.
+            raise
+        except Exception as error:
+            if type(error) not in self._failures_seen:
+                self._failures_seen.add(type(error))
+                log.exception("Client %d failed at a job", cid)
+            return wire.pack(failure_reply(message, error), parcel.id)
+        finally:
+            if context.state:
+                self._contexts[cid] = context

@@ -1,0 +1,80 @@
+"""The fixed rule for how an experiment's clients train: batched or not, and in which processes."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from umbel.common import schema
+from umbel.common.devices import CPU, resolve_devices
+from umbel.common.layout import Layout
+from umbel.simulation.client_setup import Setup
+from umbel.simulation.local_grid import HostGrid, LazyGrid
+from umbel.simulation.pool_grid import PoolGrid, can_fork
+from umbel.simulation.tracing import CannotBatchError, Program, trace
+
+# Multiply-adds of an example's convolutions, above which one client alone keeps a CPU core busy.
+_MOST_CONVOLUTION_WORK = 2_000_000
+# A group's most bytes of weights, and its most clients.
+_CPU_GROUP, _ACCELERATOR_GROUP = (16 * 2**20, 32), (2**30, 256)
+
+
+def open_grid(
+    setup: Setup, device: str, workers: int | None, stack: ExitStack
+) -> tuple[LazyGrid, str]:
+    """The Grid, and words for the path that it takes."""
+    experiment, devices = setup.experiment, resolve_devices(device)
+    clients, fork = experiment.partition.clients, can_fork(devices[0])
+    cohort, cores = experiment.strategy.cohort_size(clients), experiment.simulation.threads
+    # Without forking a process starts slowly, and needs a model that can be pickled.
+    processes = min(workers or (max(cores // experiment.train.threads, 1) if fork else 1), cohort)
+    try:
+        setup = replace(setup, program=batched_program(setup, devices))
+    except CannotBatchError as reason:
+        size, how = 1, f"on the ordinary loop ({reason})"
+    else:
+        size = group_size(cohort, processes, Layout.of_module(setup.model), devices[0])
+        processes, how = min(processes, -(-cohort // size)), f"as batched cohorts of {size}"
+    if processes == 1:
+        return HostGrid(setup.host(devices, cores), clients, size), f"{how}, in this process"
+    choices = [devices]
+    if device in ("auto", "cuda") and devices[0].type == "cuda":
+        choices = [[torch.device("cuda", index)] for index in range(torch.cuda.device_count())]
+    places = [choices[index % len(choices)] for index in range(processes)]
+    return stack.enter_context(
+        PoolGrid(setup, places, fork, size)
+    ), f"{how}, in {processes} processes"
+
+
+def group_size(cohort: int, processes: int, layout: Layout, device: torch.device) -> int:
+    """Equal groups, as large as the limits allow, and as many for each process."""
+    room, most = _CPU_GROUP if device.type == "cpu" else _ACCELERATOR_GROUP
+    largest = max(min(room // (layout.size * layout.dtype.itemsize), most), 1)
+    groups = processes * -(-cohort // (largest * processes))
+    return -(-cohort // groups)
+
+
+def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
+    """The model's stacked form. Raises CannotBatchError, with the reason, if it is not used."""
+    experiment, layout = setup.experiment, Layout.of_module(setup.model)
+    mixed_types = any(entry.dtype != layout.dtype for entry in layout.weights.values())
+    obstacles = {
+        "simulation.batched is false": not experiment.simulation.batched,
+        "only SGD is batched": experiment.train.optimizer != "sgd",
+        "mixed precision is not batched": experiment.train.precision != "float32",
+        "the plateau schedule is not batched": isinstance(
+            experiment.schedule, schema.PlateauSchedule
+        ),
+        "one client uses several devices": len(devices) > 1,
+        "the model has frozen, tied or half-precision weights": layout.frozen
+        or layout.tied
+        or mixed_types,
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise CannotBatchError(reason)
+    sample, _ = setup.train.batch(torch.arange(min(3, len(setup.train))), CPU, layout.dtype)
+    program = trace(setup.model, sample)
+    if devices[0].type == "cpu" and program.convolution_work > _MOST_CONVOLUTION_WORK:
+        raise CannotBatchError("convolutions this large gain nothing from batching on a CPU")
+    return program
