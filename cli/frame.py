@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from umbel.common.errors import InputError, RunError
+from umbel.common.terminal import write_line
 
 if TYPE_CHECKING:
     from umbel.common.run_plan import RunPlan
@@ -62,8 +63,7 @@ class _Printer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        stream.write(f"{self.format(record)}\n")
-        stream.flush()
+        write_line(stream, self.format(record))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Showing a run's progress: a live bar on a terminal, and a line a round anywhere else."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn
+
+from umbel.common.terminal import write_line
 
 Show = Callable[[Mapping[str, float]], None]
 
@@ -28,7 +31,7 @@ def show_progress(rounds_done: int, rounds: int) -> Iterator[Show]:
 
     def print_line(row: Mapping[str, float]) -> None:
         loss = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
-        print("  ".join([f"round {row['round']}/{rounds}", *loss, *figures(row)]), flush=True)
+        write_line(sys.stdout, "  ".join([f"round {row['round']}/{rounds}", *loss, *figures(row)]))
 
     if not console.is_terminal or console.is_dumb_terminal:
         yield print_line

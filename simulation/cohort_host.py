@@ -107,7 +107,7 @@ def _all_sound(stacks: Tensors, losses: list[Tensor]) -> bool:
 
 
 def _mean(stack: Tensor, shares: Tensor) -> Tensor:
-    return torch.tensordot(shares.to(stack), stack, 1)
+    return (shares.to(stack) @ stack.reshape(len(stack), -1)).view(stack.shape[1:])
 
 
 def _buffer_mean(stack: Tensor, shares: Tensor) -> Tensor:

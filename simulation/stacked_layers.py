@@ -46,7 +46,7 @@ def channelwise(function: Callable[[Pass, Tensor], Tensor]) -> Operation:
 
     def apply(state: Pass, inputs: Tensor) -> Tensor:
         merged = inputs.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
-        return function(state, merged).unflatten(1, (len(inputs), -1)).transpose(0, 1)
+        return torch.unflatten(function(state, merged), 1, (len(inputs), -1)).transpose(0, 1)
 
     return apply
 

@@ -1,6 +1,7 @@
 """Whole runs in the simulator, and the folder that they leave."""
 
 import json
+import os
 import random
 import signal
 import time
@@ -178,6 +179,20 @@ def test_an_interrupted_run_says_how_to_go_on(launch, tmp_path, number):
     assert run.wait() == 130
     assert "--resume" in run.output
     assert "interrupted" in (tmp_path / "runs" / "small-1" / "run.json").read_text()
+
+
+def simulate_into_a_closed_pipe(file):
+    from umbel.cli.main import app
+
+    reading, writing = os.pipe()
+    os.close(reading)
+    os.dup2(writing, 1)
+    app(["simulate", str(file), "--out", "run"])
+
+
+def test_a_run_outlives_the_reader_of_its_output(launch, tmp_path):
+    launch(simulate_into_a_closed_pipe, experiment_file(tmp_path)).succeeds()
+    assert len(rows(tmp_path / "run" / "metrics.csv")) == 3
 
 
 def test_resuming_allows_more_rounds_and_no_other_change(tmp_path):

@@ -1,0 +1,48 @@
+"""Where batching stops paying: one core's time for a group of five clients, on both paths.
+
+    python benchmarks/batching_gain.py
+
+The limit on convolutions in simulation/paths.py rests on this, and is lifted here.
+"""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from umbel.simulation import paths, simulate
+from umbel.simulation.tracing import trace
+
+WIDTHS = (4, 8, 16, 32, 64)
+
+
+def convolutional(width: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, width, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(width, 2 * width, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(2 * width * 49, 10)),
+    )
+
+
+def seconds(width: int, batched: bool, data: TensorDataset) -> float:
+    changes = {"rounds": 5, "partition.clients": 5, "train.steps": 4, "train.batch_size": 32}
+    changes |= {"simulation.batched": batched, "simulation.threads": 1, "evaluation.every": 5}
+    metrics = simulate(
+        changes=changes,
+        model=lambda input_shape, num_classes: convolutional(width),
+        train_data=data,
+        test_data=TensorDataset(*data[:10]),
+        device="cpu",
+    ).metrics
+    return float(metrics.elapsed_s.diff()[1:-1].median())
+
+
+if __name__ == "__main__":
+    paths._MOST_CONVOLUTION_WORK = 10**12
+    images = TensorDataset(torch.randn(640, 1, 28, 28), torch.arange(640) % 10)
+    print("| Multiply-adds an example | Ordinary (s) | Batched (s) | Gain |\n|---|---|---|---|")
+    for width in WIDTHS:
+        work = trace(convolutional(width), images[:2][0]).convolution_work
+        ordinary, batched = (seconds(width, on, images) for on in (False, True))
+        print(
+            f"| {work:,} | {ordinary:.2f} | {batched:.2f} | {ordinary / batched:.2f} |", flush=True
+        )
