@@ -1,6 +1,14 @@
 """`umbel`."""
 
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
 from umbel.cli import frame
+from umbel.cli.app_folder import write_app_folder
+from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
 
@@ -17,11 +25,68 @@ def simulate(
     out: frame.Out = None,
     resume: frame.Resume = False,
     device: frame.Device = "auto",
+    flower_app: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Run this Flower app instead. --set changes its config."),
+    ] = None,
+    nodes: Annotated[
+        int | None, typer.Option(metavar="N", help="How many nodes the Flower app gets.")
+    ] = None,
 ) -> None:
     """Run an experiment, with all of its clients, on this machine."""
+    if flower_app is not None:
+        given = {"FILE": file, "--out": out, "--resume": resume, "--device": device != "auto"}
+        _simulate_flower_app(flower_app, changes, nodes, [name for name in given if given[name]])
+        return
     with frame.command(frame.HOW_TO_RESUME):
+        if nodes is not None:
+            raise InputError(f"--nodes is for --flower-app; use --set partition.clients={nodes}")
         plan = frame.read_plan(file, changes, out, resume)
 
         from umbel.simulation.simulator import run_simulation
 
         run_simulation(plan, device, show=True)
+
+
+def _simulate_flower_app(
+    folder: Path, changes: list[str] | None, nodes: int | None, inapplicable: list[str]
+) -> None:
+    from umbel.common.experiment import parse_changes
+    from umbel.common.flower_project import read_project
+
+    with frame.command("The app did not finish."):
+        if inapplicable:
+            raise InputError(
+                f"--flower-app takes only --set and --nodes; leave out {', '.join(inapplicable)}"
+            )
+        project = read_project(folder, parse_changes(changes or []), nodes)
+
+        from umbel.simulation.guest import run_guest
+
+        run_guest(project)
+
+
+class _InitCommand(TyperCommand):
+    """Lets `--flower-app` stand without its folder, which Typer's options cannot."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args[-1:] == ["--flower-app"]:
+            args = [*args, "flower-app"]
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_InitCommand)
+def init(
+    flower_app: Annotated[
+        Path | None,
+        typer.Option(metavar="[DIR]", help="Write a folder for `flwr run`. By default flower-app."),
+    ] = None,
+) -> None:
+    """Write the files to start from."""
+    with frame.command("Some files may be missing."):
+        if flower_app is None:
+            raise InputError("say what to write: umbel init --flower-app [DIR]")
+        write_app_folder(flower_app)
+        typer.echo(
+            f"Wrote {flower_app}. To run its experiment.toml, use `flwr run` in that folder."
+        )
