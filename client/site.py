@@ -27,19 +27,26 @@ class Site:
         store: StateStore,
         own: schema.Experiment | None = None,
         code_folder: Path = Path(),
+        option: str = "--experiment",
     ) -> None:
-        """`own` is the site's copy of the experiment, which permits the code that it names."""
+        """`own` is the site's copy of the experiment, which permits the code that it names.
+
+        `option` is how the site's owner gives that copy, for messages.
+        """
         self.cancelled = threading.Event()
         self._devices, self._store = devices, store
-        self._code_folder = code_folder
+        self._code_folder, self._option = code_folder, option
         self._own_model = own.model if own else None
         self._briefed: tuple[int, Worker] | None = None
 
-    def worker(self, cid: int, content: RecordDict) -> Worker:
-        """The worker for a job, built anew only when the experiment has changed."""
+    def worker(self, cid: int, content: RecordDict, earlier: Briefing | None = None) -> Worker:
+        """The worker for a job, built anew only when the experiment has changed.
+
+        `earlier` is the briefing in force, if it came to another process.
+        """
         ticket, briefing = Ticket.read(content), Briefing.read(content)
         if self._briefed is None or self._briefed[0] != ticket.briefing:
-            if briefing is None:
+            if (briefing := briefing or earlier) is None:
                 raise OutOfDateError
             self._briefed = ticket.briefing, self._build(cid, briefing.experiment())
         if briefing is not None:
@@ -68,7 +75,7 @@ class Site:
         if wanted.is_own_code and own is None:
             raise InputError(
                 f"the server asks for the model code {wanted.name!r}, and a client imports nothing "
-                "on a server's word; pass --experiment with a file that names it"
+                f"on a server's word; pass {self._option} with a file that names it"
             )
         # The arguments count too: the builder may well open a path that one of them names.
         if (
@@ -78,5 +85,5 @@ class Site:
         ):
             raise InputError(
                 f"the server asks for the model {wanted.name!r} with {wanted.arguments}, "
-                f"but --experiment permits {own.name!r} with {own.arguments}"
+                f"but {self._option} permits {own.name!r} with {own.arguments}"
             )

@@ -1,7 +1,12 @@
 """Everything that Umbel needs from Flower beyond its public API."""
 
+import sys
+from pathlib import Path
+
 from flwr.app import Message
+from flwr.common.config import get_project_dir
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -25,3 +30,20 @@ def allow_messages() -> None:
 def set_message_id(message: Message, message_id: str) -> None:
     """Number a message that is being pushed, as Flower's own Grids do."""
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def bundle_folder(grid: Grid) -> Path:
+    """Where Flower has unpacked the app folder that `flwr run` sent."""
+    run = grid.run
+    return get_project_dir(run.fab_id, run.fab_version, run.fab_hash)
+
+
+def is_simulation(grid: Grid) -> bool:
+    """Whether this is the Grid of Flower's Ray simulation, and not of a SuperLink's SuperNodes."""
+    return type(grid).__name__ == "InMemoryGrid"
+
+
+def is_simulated_node() -> bool:
+    """Whether this ClientApp runs in a Ray actor. No message can make a SuperNode believe so."""
+    ray = sys.modules.get("ray")
+    return ray is not None and bool(ray.is_initialized())

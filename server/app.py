@@ -1,4 +1,4 @@
-"""Umbel's ServerApp, and running it over gRPC."""
+"""Umbel's ServerApp, and running it over gRPC or on Flower's own runtimes."""
 
 import logging
 from typing import Any
@@ -8,10 +8,12 @@ from flwr.serverapp import Grid, ServerApp
 
 from umbel.common.datasets import load_data_set
 from umbel.common.devices import resolve_devices
-from umbel.common.flower_internals import RUN_ID, SERVER_NODE
+from umbel.common.flower_internals import RUN_ID, SERVER_NODE, is_simulation
 from umbel.common.models import find_factory
 from umbel.common.run_plan import RunPlan
+from umbel.server.flower_grid import FlowerGrid
 from umbel.server.grpc_grid import GrpcGrid
+from umbel.server.roll_call import brief_again, find_clients
 from umbel.server.run import Run
 
 log = logging.getLogger(__name__)
@@ -47,3 +49,13 @@ def serve(plan: RunPlan, address: str, insecure: bool, device: str) -> None:
             grid.spool_in(run.folder.path)
         log.info("Listening on %s", grid.address)
         server_app(run, {"runtime": "grpc"}, show=True)(grid, server_context())
+
+
+def serve_on_flower(plan: RunPlan, grid: Grid, device: str, wait_s: float) -> None:
+    """Run on the Grid that Flower gives a ServerApp."""
+    nodes = find_clients(grid, plan, wait_s)
+    with prepare_run(plan, device) as run:
+        if run.rounds_done:
+            brief_again(grid, nodes, run.briefing, wait_s)
+        runtime = "flower-simulation" if is_simulation(grid) else "flower-deployment"
+        run.execute(FlowerGrid(grid, nodes), {"runtime": runtime}, show=True)

@@ -1,0 +1,36 @@
+"""The ClientApp of `flwr run`."""
+
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from umbel.common import jobs
+from umbel.common.errors import InputError, RunError
+from umbel.common.flower_internals import APP_RAISED
+from umbel.common.node_memory import remember
+from umbel.common.node_settings import NodeSettings
+
+app = ClientApp()
+
+
+@app.query()
+def answer_roll_call(message: Message, context: Context) -> Message:
+    config = context.node_config
+    try:
+        NodeSettings.read(config).check()
+    except InputError as error:
+        return Message(Error(APP_RAISED, str(error)), reply_to=message)
+    remember(message.content, context.state)
+    place = {key: config[key] for key in (jobs.CLIENT_ID, "num-partitions") if key in config}
+    return Message(RecordDict({jobs.UMBEL: ConfigRecord({**place})}), reply_to=message)
+
+
+@app.train()
+@app.evaluate()
+def work(message: Message, context: Context) -> Message:
+    from umbel.client.hosting import failure_reply
+    from umbel.client.node import do_job
+
+    try:
+        return do_job(message, context)
+    except (InputError, RunError) as error:
+        return failure_reply(message, error)

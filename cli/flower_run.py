@@ -1,0 +1,60 @@
+"""The ServerApp of `flwr run`. Its run config stands for the arguments of `umbel simulate`."""
+
+import logging
+import re
+import sys
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+from pydantic import Field
+
+from umbel.common.errors import InputError, RunError
+from umbel.common.experiment import parse_changes
+from umbel.common.flower_internals import bundle_folder
+from umbel.common.run_plan import RunPlan, default_folder, plan_run
+from umbel.common.sections import Section, parse
+
+app = ServerApp()
+
+
+class RunConfig(Section):
+    experiment: str = ""
+    set: str = ""
+    out: str = ""
+    resume: bool = False
+    device: str = "auto"
+    wait: float = Field(600, gt=0)
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    logger = logging.getLogger("umbel")
+    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    logger.setLevel(logging.INFO)
+    try:
+        config = parse(RunConfig, dict(context.run_config), "--run-config")
+        plan = _read_plan(config, bundle_folder(grid))
+
+        from umbel.server.app import serve_on_flower
+
+        serve_on_flower(plan, grid, config.device, config.wait)
+    except (InputError, RunError) as error:
+        logger.error("Error: %s", error)
+        # Only an exception makes Flower record the run as failed.
+        raise RunError("the run failed; see the line that starts with 'Error' above") from None
+
+
+def _read_plan(config: RunConfig, bundle: Path) -> RunPlan:
+    file = None
+    if config.experiment:
+        file = bundle / (given := Path(config.experiment).expanduser())
+        if not given.is_absolute() and not file.is_file():
+            raise InputError(
+                f"experiment: the app folder has no {given}, or its .gitignore hides it; "
+                "name a .toml file in the app folder, or an absolute path on the SuperLink"
+            )
+    # Only a space before a key divides, so that a list may hold spaces.
+    assignments = re.split(r"\s+(?=[\w.-]+=)", config.set.strip())
+    out = Path(config.out).expanduser() if config.out else default_folder(file, config.resume)
+    return plan_run(file, parse_changes(filter(None, assignments)), out.absolute(), config.resume)

@@ -1,0 +1,43 @@
+"""A SuperNode's `--node-config`. Needs no torch, so a node answers the roll call quickly."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from flwr.app import UserConfig
+
+from umbel.common.errors import InputError
+from umbel.common.experiment import load_experiment
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    experiment: Path | None
+    data_folder: Path | None
+    state: Path | None
+    device: str
+
+    @classmethod
+    def read(cls, config: UserConfig) -> Self:
+        """Other keys are left alone, as a SuperNode may serve other apps too."""
+
+        def path(key: str) -> Path | None:
+            return Path(str(config[key])).expanduser() if config.get(key) else None
+
+        device = str(config.get("device", "auto"))
+        return cls(path("experiment"), path("data-folder"), path("state"), device)
+
+    def check(self) -> None:
+        if self.experiment:
+            load_experiment(self.experiment, {})
+        if self.data_folder and not self.data_folder.is_dir():
+            raise InputError(f"--node-config: data-folder {self.data_folder} is not a folder")
+        if self.state:
+            try:
+                self.state.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.state).close()
+            except OSError as error:
+                raise InputError(
+                    f"--node-config: state {self.state} is not a writable folder: {error.strerror}"
+                ) from None
