@@ -1,6 +1,5 @@
 """`fl-client`."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 from umbel.cli import frame
 from umbel.common.address import DEFAULT_ADDRESS, parse_address
 from umbel.common.errors import InputError
+from umbel.common.folders import check_writable
 
 app = frame.new_app()
 
@@ -40,13 +40,7 @@ def fl_client(
             raise InputError(f"--cid {cid} is out of range; ids run from 0")
         parse_address(server, insecure=insecure)
         if state is not None:
-            try:
-                state.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=state).close()
-            except OSError as error:
-                raise InputError(
-                    f"--state {state} is not a writable folder: {error.strerror}"
-                ) from None
+            check_writable(state, "--state")
 
         from umbel.common.experiment import load_experiment
 

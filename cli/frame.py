@@ -50,12 +50,17 @@ def new_app(**settings: object) -> typer.Typer:
 
 
 def read_plan(
-    file: Path | None, changes: list[str] | None, out: Path | None, resume: bool
+    file: Path | None,
+    changes: list[str] | None,
+    out: Path | None,
+    resume: bool,
+    workers: int | None = None,
 ) -> "RunPlan":
     from umbel.common.experiment import parse_changes
-    from umbel.common.run_plan import default_folder, plan_run
+    from umbel.common.run_plan import default_folder, plan_run, workers_change
 
-    return plan_run(file, parse_changes(changes or []), out or default_folder(file, resume), resume)
+    table = parse_changes(changes or []) | workers_change(workers)
+    return plan_run(file, table, out or default_folder(file, resume), resume)
 
 
 class _Printer(logging.Handler):

@@ -25,6 +25,9 @@ def simulate(
     out: frame.Out = None,
     resume: frame.Resume = False,
     device: frame.Device = "auto",
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Use the ordinary loop, on N processes.")
+    ] = None,
     flower_app: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Run this Flower app instead. --set changes its config."),
@@ -36,16 +39,17 @@ def simulate(
     """Run an experiment, with all of its clients, on this machine."""
     if flower_app is not None:
         given = {"FILE": file, "--out": out, "--resume": resume, "--device": device != "auto"}
+        given["--workers"] = workers is not None
         _simulate_flower_app(flower_app, changes, nodes, [name for name in given if given[name]])
         return
     with frame.command(frame.HOW_TO_RESUME):
         if nodes is not None:
             raise InputError(f"--nodes is for --flower-app; use --set partition.clients={nodes}")
-        plan = frame.read_plan(file, changes, out, resume)
+        plan = frame.read_plan(file, changes, out, resume, workers)
 
         from umbel.simulation.simulator import run_simulation
 
-        run_simulation(plan, device, show=True)
+        run_simulation(plan, device, show=True, workers=workers)
 
 
 def _simulate_flower_app(

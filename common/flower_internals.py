@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from flwr.app import Message
+from flwr.app import Array, Message
 from flwr.common.config import get_project_dir
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
@@ -47,3 +47,10 @@ def is_simulated_node() -> bool:
     """Whether this ClientApp runs in a Ray actor. No message can make a SuperNode believe so."""
     ray = sys.modules.get("ray")
     return ray is not None and bool(ray.is_initialized())
+
+
+def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
+    """`Array(...)` without its sorting out of overloads, which is half the cost of a message."""
+    array = Array.__new__(Array)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
+    return array

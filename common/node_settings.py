@@ -1,6 +1,5 @@
 """A SuperNode's `--node-config`. Needs no torch, so a node answers the roll call quickly."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,6 +8,7 @@ from flwr.app import UserConfig
 
 from umbel.common.errors import InputError
 from umbel.common.experiment import load_experiment
+from umbel.common.folders import check_writable
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,4 @@ class NodeSettings:
         if self.data_folder and not self.data_folder.is_dir():
             raise InputError(f"--node-config: data-folder {self.data_folder} is not a folder")
         if self.state:
-            try:
-                self.state.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self.state).close()
-            except OSError as error:
-                raise InputError(
-                    f"--node-config: state {self.state} is not a writable folder: {error.strerror}"
-                ) from None
+            check_writable(self.state, "--node-config: state")

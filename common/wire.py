@@ -7,7 +7,6 @@ from typing import IO, Any
 
 from flwr.app import (
     DEFAULT_TTL,
-    Array,
     ArrayRecord,
     ConfigRecord,
     Error,
@@ -20,7 +19,7 @@ from google.protobuf.message import DecodeError
 
 from umbel.common import wire_pb2 as pb
 from umbel.common.errors import PayloadError
-from umbel.common.flower_internals import RUN_ID, SERVER_NODE
+from umbel.common.flower_internals import RUN_ID, SERVER_NODE, new_array
 
 VERSION = pb.PROTOCOL_VERSION
 SERVICE, METHOD = "umbel.Federation", "Join"
@@ -176,7 +175,7 @@ def _read_record(
     if entry.kind == pb.Record.ARRAYS:
         record = ArrayRecord()
         for array in entry.arrays:
-            record[array.name] = Array(
+            record[array.name] = new_array(
                 array.dtype, tuple(array.shape), array.format, read(array.size)
             )
         return record

@@ -1,4 +1,4 @@
-"""What Umbel's two Grids share. Each is its own Runtime, and its node ids are the client ids."""
+"""What Umbel's Grids share. Each is its own Runtime, and its node ids are the client ids."""
 
 import itertools
 import time

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import pytest
 import stock_app
 import torch
-from flwr.app import Message, RecordDict
+from flwr.app import Array, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 
 from umbel import server
 from umbel.client import connect
-from umbel.common.flower_internals import set_message_id
+from umbel.common.flower_internals import new_array, set_message_id
 from umbel.simulation import LocalGrid
 
 
@@ -83,6 +83,9 @@ def test_our_strategy_needs_no_more_than_a_plain_grid():
 
 
 def test_the_internals_that_we_rely_on():
+    fields = ("uint8", (2,), "umbel.raw", b"ab")
+    assert new_array(*fields) == Array(*fields)
+    assert new_array(*fields).object_id == Array(*fields).object_id
     message = Message(RecordDict(), 3, "train")
     set_message_id(message, "7")
     assert Message(RecordDict(), reply_to=message).metadata.reply_to_message_id == "7"
