@@ -2,8 +2,9 @@
 
 import sys
 from pathlib import Path
+from typing import Any, TypeVar
 
-from flwr.app import Array, Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common.config import get_project_dir
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
@@ -11,6 +12,8 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 __all__ = ["APP_RAISED", "NODE_UNAVAILABLE", "RUN_ID", "SERVER_NODE", "Run"]
+
+RecordT = TypeVar("RecordT", ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
 
 RUN_ID = 1
 SERVER_NODE = SUPERLINK_NODE_ID
@@ -54,3 +57,9 @@ def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Ar
     array = Array.__new__(Array)
     vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
     return array
+
+
+def filled(record: RecordT, entries: dict[str, Any]) -> RecordT:
+    """Fill a new record with entries known to be valid. Flower's checks cost 10 us an entry."""
+    vars(record)["_data"] = entries
+    return record

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from umbel.common.errors import PayloadError
+from umbel.common.flower_internals import filled
 from umbel.common.schema import Experiment
 from umbel.common.sections import parse
 
@@ -85,7 +86,7 @@ class Ticket(NamedTuple):
     full: int
 
     def write(self, content: RecordDict) -> None:
-        content[UMBEL] = ConfigRecord({"ticket": list(self)})
+        content[UMBEL] = filled(ConfigRecord(), {"ticket": list(self)})
 
     @classmethod
     def read(cls, content: RecordDict) -> Self:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any
 
 from flwr.app import (
@@ -19,7 +20,7 @@ from google.protobuf.message import DecodeError
 
 from umbel.common import wire_pb2 as pb
 from umbel.common.errors import PayloadError
-from umbel.common.flower_internals import RUN_ID, SERVER_NODE, new_array
+from umbel.common.flower_internals import RUN_ID, SERVER_NODE, filled, new_array
 
 VERSION = pb.PROTOCOL_VERSION
 SERVICE, METHOD = "umbel.Federation", "Join"
@@ -35,6 +36,8 @@ GRPC_OPTIONS = (
 )
 
 _GRPC_PREFIX = 5
+# Each array's name, type, shape, format and length.
+_Outline = tuple[tuple[str, str, tuple[int, ...], str, int], ...]
 # bool comes before int, of which it is a subclass.
 _FIELDS = {bool: "bools", int: "ints", float: "floats", str: "strings", bytes: "blobs"}
 
@@ -71,27 +74,42 @@ class Parcel:
 
 
 def pack(message: Message, message_id: int) -> Parcel:
-    header, arrays = pb.Header(), []
     metadata = message.metadata
-    header.type, header.group = metadata.message_type, metadata.group_id
+    header = pb.Header(type=metadata.message_type, group=metadata.group_id)
     if not metadata.reply_to_message_id and metadata.ttl != DEFAULT_TTL:
         header.ttl = metadata.ttl
     if message.has_error():
         header.error.CopyFrom(pb.Failure(code=message.error.code, reason=message.error.reason))
+    arrays = []
     for name, record in message.content.items() if message.has_content() else ():
-        entry = header.records.add(name=name)
         if isinstance(record, ArrayRecord):
-            for key, array in record.items():
-                size, shape = len(array.data), array.shape
-                entry.arrays.add(
-                    name=key, dtype=array.dtype, shape=shape, format=array.stype, size=size
-                )
-                arrays.append(array.data)
+            outline = tuple(
+                (key, array.dtype, tuple(array.shape), array.stype, len(array.data))
+                for key, array in record.items()
+            )
+            header.records.append(_array_entry(name, outline))
+            arrays += [array.data for array in record.values()]
         else:
-            entry.kind = pb.Record.CONFIG if isinstance(record, ConfigRecord) else pb.Record.METRICS
+            kind = pb.Record.CONFIG if isinstance(record, ConfigRecord) else pb.Record.METRICS
+            values = header.records.add(name=name, kind=kind).values
             for key, value in record.items():
-                _write_value(entry.values.add(name=key), value)
+                _write_value(values.add(name=key), value)
     return Parcel(message_id, header.SerializeToString(), arrays)
+
+
+# A model's outline is the same in message after message, so the two conversions are remembered.
+@lru_cache(maxsize=8)
+def _array_entry(name: str, outline: _Outline) -> pb.Record:
+    entry = pb.Record(name=name)
+    for key, dtype, shape, stype, size in outline:
+        entry.arrays.add(name=key, dtype=dtype, shape=shape, format=stype, size=size)
+    return entry
+
+
+@lru_cache(maxsize=8)
+def _array_outline(entry: bytes) -> _Outline:
+    arrays = pb.Record.FromString(entry).arrays
+    return tuple((a.name, a.dtype, tuple(a.shape), a.format, a.size) for a in arrays)
 
 
 def error_reply(asked: Metadata, error: Error) -> Message:
@@ -162,7 +180,7 @@ def _rebuild(
             body = {"error": Error(header.error.code, header.error.reason)}
         else:
             records = {entry.name: _read_record(entry, read) for entry in header.records}
-            body = {"content": RecordDict(records)}
+            body = {"content": filled(RecordDict(), records)}
         message: Message = Message(metadata=metadata, **body)  # type: ignore[call-overload]
     except (DecodeError, TypeError, ValueError) as error:
         raise PayloadError(f"damaged message: {error}") from None
@@ -173,14 +191,17 @@ def _read_record(
     entry: pb.Record, read: Callable[[int], bytes]
 ) -> ArrayRecord | ConfigRecord | MetricRecord:
     if entry.kind == pb.Record.ARRAYS:
-        record = ArrayRecord()
-        for array in entry.arrays:
-            record[array.name] = new_array(
-                array.dtype, tuple(array.shape), array.format, read(array.size)
-            )
-        return record
+        arrays = {
+            name: new_array(dtype, shape, stype, read(size))
+            for name, dtype, shape, stype, size in _array_outline(entry.SerializeToString())
+        }
+        return filled(ArrayRecord(), arrays)
     values = {value.name: _read_value(value) for value in entry.values}
-    return ConfigRecord(values) if entry.kind == pb.Record.CONFIG else MetricRecord(values)
+    if entry.kind == pb.Record.CONFIG:
+        return filled(ConfigRecord(), values)
+    if any(value.bools or value.strings or value.blobs for value in entry.values):
+        raise ValueError(f"the metrics '{entry.name}' are not all numbers")
+    return filled(MetricRecord(), values)
 
 
 def _write_value(target: pb.Value, value: Any) -> None:

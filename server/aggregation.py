@@ -44,6 +44,8 @@ class Mean:
         self._by_examples = by_examples
         self._total = 0
         self._delta = torch.empty(0)
+        # The members of a batched group share one update, which is added once.
+        self._pending: tuple[Tensor, int] | None = None
         self._absent: Tensor | None = None
         self._buffers: Tensors = {}
         self._types: dict[str, torch.dtype] = {}
@@ -54,7 +56,11 @@ class Mean:
             self._types = {name: value.dtype for name, value in update.buffers.items()}
         weight = update.examples if self._by_examples else 1
         self._total += weight
-        self._delta.add_(update.delta, alpha=weight)
+        if self._pending is not None and self._pending[0] is update.delta:
+            self._pending = update.delta, self._pending[1] + weight
+        else:
+            self._add_pending()
+            self._pending = update.delta, weight
         if update.mask is not None:
             absent = ~update.mask * weight
             self._absent = absent if self._absent is None else self._absent.add_(absent)
@@ -64,7 +70,13 @@ class Mean:
             else:
                 self._buffers[name] = torch.maximum(self._buffers.get(name, value), value)
 
+    def _add_pending(self) -> None:
+        if self._pending is not None:
+            self._delta.add_(self._pending[0], alpha=self._pending[1])
+            self._pending = None
+
     def result(self) -> tuple[Tensor, Tensors]:
+        self._add_pending()
         buffers = {
             name: (value / self._total).to(self._types[name])
             if value.is_floating_point()

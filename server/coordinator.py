@@ -9,6 +9,7 @@ from umbel.common import codecs, jobs, packed
 from umbel.common import compression_schema as schema
 from umbel.common.arrays import Tensors, to_record, to_tensors
 from umbel.common.errors import NonFiniteError, PayloadError
+from umbel.common.flower_internals import filled
 from umbel.common.jobs import Briefing, Ticket
 from umbel.common.layout import Layout, Snapshot, all_finite
 from umbel.common.masks import Mask, count_kept, masked, spread
@@ -103,7 +104,7 @@ class Coordinator:
             briefing=self._briefing.checksum if self._briefing else 0,
             full=int(full),
         )
-        content = RecordDict({jobs.CONFIG: config})
+        content = filled(RecordDict(), {jobs.CONFIG: config})
         ticket.write(content)
         if self._downlink is None:
             content[jobs.ARRAYS] = self.arrays

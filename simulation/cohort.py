@@ -18,6 +18,7 @@ from umbel.common.layout import Layout
 from umbel.common.storage import Tree
 from umbel.simulation import dense_head
 from umbel.simulation.delayed_linear import DelayedLinear
+from umbel.simulation.group_mean import group_mean
 from umbel.simulation.stacked_layers import Pass
 from umbel.simulation.stacked_sgd import Gradient, StackedSgd, saved_velocities
 from umbel.simulation.tracing import Program
@@ -66,7 +67,8 @@ class Cohort:
         self._jobs, self._device, self._table = jobs, device, Timetable(jobs)
         self._block = max(_BLOCK_ROWS // self._table.batch_size, 1)
         models = [job.download.model for job in jobs]
-        if all(model is models[0] for model in models):
+        self._shared_start = all(model is models[0] for model in models)
+        if self._shared_start:
             flat = models[0].weights.to(device).expand(len(jobs), -1)
         else:
             flat = torch.stack([model.weights for model in models]).to(device)
@@ -80,7 +82,7 @@ class Cohort:
         if (name := self._weight_to_delay()) is not None:
             start = stepped.pop(name)
             velocity = saved_velocities(jobs, name, start[0])
-            start = start[0] if flat.stride(0) == 0 else start
+            start = start[0] if self._shared_start else start
             self._delayed[name] = DelayedLinear(
                 experiment.train, jobs[0].mu, start, velocity, len(jobs)
             )
@@ -92,12 +94,25 @@ class Cohort:
         self._watches_first_epoch = isinstance(experiment.pruning, SubFedAvg)
         self._after_first_epoch: dict[int, Tensor] = {}
 
-    def train(self, examples: Examples) -> list[Trained]:
+    def train(
+        self, examples: Examples, shares: Tensor | None = None
+    ) -> tuple[list[Trained], Tensors | None]:
+        """Each job's result. With `shares`, a sound mean model comes in place of their own."""
         losses = torch.zeros(len(self._jobs), dtype=self._layout.dtype, device=self._device)
+        # After a single block from a shared start, the mean needs no client's own matrix.
+        short = self._table.steps <= self._block and self._shared_start
+        unfinished = self._delayed if short and not self._experiment.train.keep_optimizer else {}
         for first in range(0, self._table.steps, self._block):
             clients = self._table.active[first]
             losses[:clients] += self._train_block(examples, first, clients)
-        return self._results(losses)
+            for layer in () if unfinished else self._delayed.values():
+                layer.end()
+        mean = None
+        if shares is not None:
+            mean = group_mean(self._layout, self._stacks(), unfinished, losses, shares)
+        for layer in unfinished.values() if mean is None else ():
+            layer.end()
+        return self._results(losses, with_models=mean is None), mean
 
     def _train_block(self, examples: Examples, first: int, clients: int) -> Tensor:
         """Take a block of steps, and return its part of each client's training loss."""
@@ -123,8 +138,6 @@ class Cohort:
             else:
                 logits = self._step(step, *(tensor[:-done] for tensor in batch))
                 outputs.append(nn.functional.pad(logits, (0, 0, 0, 0, 0, done)))
-        for layer in self._delayed.values():
-            layer.end()
         losses = -torch.stack(outputs, dim=1).log_softmax(3).gather(3, labels)
         return (losses * score_weights).sum((1, 2, 3))
 
@@ -167,22 +180,22 @@ class Cohort:
     def _note_first_epochs(self, step: int) -> None:
         for client, job in enumerate(self._jobs):
             if step + 1 == job.plan.steps_per_epoch:
-                state = {name: stack[client] for name, stack in self.stacks().items()}
+                state = {name: stack[client] for name, stack in self._stacks().items()}
                 self._after_first_epoch[client] = self._layout.snapshot(state).weights
 
-    def stacks(self) -> Tensors:
+    def _stacks(self) -> Tensors:
         """The entries that travel, each with a first axis of clients."""
         delayed = {name: layer.weights for name, layer in self._delayed.items()}
         stacks = self._start | self._sgd.weights | delayed | self._buffers
         return {name: stacks[name] for name in self._layout.travelling}
 
-    def _results(self, losses: Tensor) -> list[Trained]:
+    def _results(self, losses: Tensor, with_models: bool) -> list[Trained]:
         velocities = self._sgd.velocities | {
             name: layer.velocity
             for name, layer in self._delayed.items()
             if layer.velocity is not None
         }
-        models = {name: stack.unbind() for name, stack in self.stacks().items()}
+        models = {name: stack.unbind() for name, stack in self._stacks().items() if with_models}
         results = []
         for client, loss in enumerate(losses):
             state: Tree = {}

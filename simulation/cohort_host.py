@@ -6,22 +6,18 @@ from collections.abc import Sequence
 
 import torch
 from flwr.app import ArrayRecord, Message, MessageType
-from torch import Tensor
 
 from umbel.client.app import client_app
 from umbel.client.job import Job, Trained
 from umbel.client.worker import Worker
 from umbel.common import jobs, schema, wire
-from umbel.common.arrays import Tensors, to_record
+from umbel.common.arrays import to_record
 from umbel.common.devices import has_room, threads
 from umbel.common.errors import PayloadError, RunError
 from umbel.simulation.allocator import keep_freed_memory
 from umbel.simulation.cohort import Cohort
 from umbel.simulation.host import Errand, Host
 from umbel.simulation.tracing import Program
-
-# A sum of squares far below that at which the server refuses an update.
-_SURELY_SOUND = 1e30
 
 
 class CohortHost(Host):
@@ -68,52 +64,18 @@ class CohortHost(Host):
         return None if self._worker.has_batch_norm and 1 in job.plan.sizes else job
 
     def _train(self, members: list[Job]) -> tuple[list[Trained], ArrayRecord | None]:
-        """Each job's result, and the group's mean model if every member may reply with that.
-
-        The server's average is then the same, and so are the bytes, but it reads one model.
-        """
+        """Each job's result, and the group's mean model if every member may reply with that."""
         experiment, layout = self._worker.experiment, self._worker.layout
+        strategy, shares = experiment.strategy, None
+        if isinstance(strategy, schema.Averaging) and not members[0].download.is_packed:
+            counts = [len(job.rows) if strategy.weighting == "examples" else 1 for job in members]
+            shares = torch.tensor(counts, dtype=torch.float64) / sum(counts)
         try:
             with threads(self._threads):
                 cohort = Cohort(experiment, layout, self._program, members, self._device)
-                results = cohort.train(self._examples)
+                results, mean = cohort.train(self._examples, shares)
         except RuntimeError as error:
             raise RunError(
                 f"a batched cohort failed: {error}; set simulation.batched = false"
             ) from error
-        strategy = experiment.strategy
-        if not isinstance(strategy, schema.Averaging) or members[0].download.is_packed:
-            return results, None
-        counts = [len(job.rows) if strategy.weighting == "examples" else 1 for job in members]
-        stacks = cohort.stacks()
-        if not _all_sound(stacks, [result.loss for result in results]):
-            return results, None
-        shares = torch.tensor(counts, dtype=torch.float64) / sum(counts)
-        means = {
-            name: _mean(stack, shares)
-            if name in layout.weights
-            else _buffer_mean(stack.cpu(), shares)
-            for name, stack in stacks.items()
-        }
-        return results, to_record(means)
-
-
-def _all_sound(stacks: Tensors, losses: list[Tensor]) -> bool:
-    """Whether the server would accept every member. If not, it must see each update by itself."""
-    flat = (stack.reshape(-1) for stack in stacks.values() if stack.is_floating_point())
-    return bool(
-        torch.stack([*(values.dot(values) for values in flat), *losses]).sum() < _SURELY_SOUND
-    )
-
-
-def _mean(stack: Tensor, shares: Tensor) -> Tensor:
-    return (shares.to(stack) @ stack.reshape(len(stack), -1)).view(stack.shape[1:])
-
-
-def _buffer_mean(stack: Tensor, shares: Tensor) -> Tensor:
-    """By the server's own rule, under which a constant stays exactly what it is."""
-    return (
-        _mean(stack.double(), shares).to(stack.dtype)
-        if stack.is_floating_point()
-        else stack.amax(0)
-    )
+        return results, None if mean is None else to_record(mean)

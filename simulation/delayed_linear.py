@@ -77,15 +77,17 @@ class DelayedLinear:
             if (before[:, :, index] != 1).any():
                 products[-1].mul_(self._tensor(before[:, :, index, None, None]))
         self._outputs = reduce(Tensor.add_, products)
-        self._gram = torch.bmm(self._inputs, self._inputs.mT)
-        by_step = self._gram.view(clients, steps, self._size, steps, self._size)
-        by_step.mul_(self._tensor(before[:, :, None, _STEPS:, None]))
+        # Only later steps meet earlier ones, so the first has no rows here and the last no columns.
+        self._gram = torch.bmm(self._inputs[:, self._size :], self._inputs[:, : -self._size].mT)
+        by_step = self._gram.view(clients, steps - 1, self._size, steps - 1, self._size)
+        by_step.mul_(self._tensor(before[:, 1:, None, _STEPS:-1, None]))
         self._gradients = torch.zeros_like(self._outputs).flatten(1, 2)
 
     def product(self, step: int, clients: int) -> Tensor:
         """The layer's output at a step of the block, for the clients still training."""
-        done = step * self._size
-        gram = self._gram[:clients, done : done + self._size, :done]
+        if (done := step * self._size) == 0:
+            return self._outputs[:clients, 0].clone()
+        gram = self._gram[:clients, done - self._size : done, :done]
         return torch.baddbmm(self._outputs[:clients, step], gram, self._gradients[:clients, :done])
 
     def record(self, step: int, gradient: Tensor) -> None:
@@ -101,6 +103,21 @@ class DelayedLinear:
         if self.velocity is not None:
             self._combine(self.velocity, _VELOCITY, self._last_velocity, for_velocity)
             self._bases[_VELOCITY] = self.velocity
+
+    def mean(self, shares: NDArray[np.float64]) -> tuple[Tensor, Tensor]:
+        """In place of `end`, after a first block from a shared start, with no velocity.
+
+        Returns the clients' mean weights, and a bound on the sum of the squares of any one's.
+        """
+        start, scales = self._bases[_WEIGHTS], self._history[:, -1]
+        of_start = scales[:, _WEIGHTS] + scales[:, _GLOBAL]
+        by_row = (scales[:, _STEPS:] * shares[:, None]).repeat(self._size, axis=1)
+        gradients = (self._gradients * self._tensor(by_row[:, :, None])).flatten(0, 1)
+        inputs = self._inputs.flatten(0, 1)
+        mean = torch.addmm(start, gradients.T, inputs, beta=float(shares @ of_start))
+        squares = [(flat := tensor.reshape(-1)).dot(flat) for tensor in (start, gradients, inputs)]
+        moved = squares[1] * squares[2] / float(shares.min()) ** 2
+        return mean, 2 * (squares[0] * float(np.abs(of_start).max()) ** 2 + moved)
 
     def _active_bases(self) -> dict[int, Tensor]:
         clients = len(self._inputs)

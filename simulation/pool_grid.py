@@ -1,5 +1,6 @@
 """The local Grid, with its clients' work spread over processes."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from typing import Self
 import torch
 import torch.multiprocessing  # Makes tensors cross to spawned processes as shared memory.
 
+from umbel.common import wire
 from umbel.common.errors import RunError
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.host import Errand, Host
@@ -60,11 +62,21 @@ class PoolGrid(LazyGrid):
         super().cancel(message_id)
         self._running.pop(int(message_id), None)
 
+    def _post(self, cid: int, parcel: wire.Parcel) -> None:
+        super()._post(cid, parcel)
+        # The processes start on the first groups while the server still writes the other jobs.
+        if len(self._waiting) == self._group_size and self._has_room():
+            with _reporting_death():
+                self._submit(next(iter(self._waiting)))
+
+    def _has_room(self) -> bool:
+        return len(set(self._running.values())) < self._most_running
+
     def _work_on(self, message_id: int) -> list[Errand]:
         with _reporting_death():
             if message_id in self._waiting:
                 self._submit(message_id)
-            while self._waiting and len(set(self._running.values())) < self._most_running:
+            while self._waiting and self._has_room():
                 self._submit(next(iter(self._waiting)))
             if message_id not in self._running:
                 return []
@@ -92,6 +104,7 @@ _thread: ThreadPoolExecutor
 
 def _start(setup: Setup, places: "SimpleQueue[list[torch.device]]") -> None:
     global _host, _thread
+    gc.freeze()  # Collecting what was inherited would copy every page that it is on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

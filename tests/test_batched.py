@@ -37,6 +37,7 @@ SETTINGS = {
     | {"schedule.name": "cosine", "schedule.warmup": "1ep", "strategy.weighting": "uniform"},
     "kept": MOMENTUM | {"train.keep_optimizer": True, "strategy.clients_per_round": 3},
     "steps": {"train.steps": 9, "train.weight_decay": 0.1, "strategy.name": "median"},
+    "short": MOMENTUM | {"train.steps": 4, "train.weight_decay": 0.1, "strategy.mu": 0.5},
     "clipped": {"train.clip": 0.3, "strategy.name": "fedavgm"},
     "masked": FEDDIP | MOMENTUM | {"pruning.initial_sparsity": 0.9, "rounds": 2},
     "regrowing": FEDDIP | {"pruning.regrowth": True, "strategy.mu": 0.1, "rounds": 2},
@@ -107,12 +108,15 @@ def test_a_batched_run_repeats_and_resumes_bit_for_bit(tmp_path, changes, cores)
     assert same_bits(resumed.state_dict(), unbroken.state_dict())
 
 
-def test_one_diverging_client_is_named_and_spoils_no_other(tmp_path):
+@pytest.mark.parametrize(
+    "length", [{"train.epochs": 1}, {"train.batch_size": 50, "partition": {"clients": 7}}]
+)
+def test_one_diverging_client_is_named_and_spoils_no_other(tmp_path, length):
     inputs, labels = IMAGES.tensors
     poisoned = TensorDataset(torch.cat([inputs[:-1], inputs[-1:] * 1e30]), labels)
     results = [
         run_small(
-            UNEQUAL | {"rounds": 1} | path,
+            UNEQUAL | {"rounds": 1} | length | path,
             model=nets.wide,
             train_data=poisoned,
             test_data=IMAGES,
@@ -184,7 +188,7 @@ def test_a_cohort_misplaces_no_tensor_and_never_reads_one(build, monkeypatch):
     settings, model = experiment(MOMENTUM), build((1, 8, 8), 10)
     jobs, meta = [make_job(settings, model, mu=0.1)] * 2, torch.device("meta")
     program = trace(model, torch.randn(3, 1, 8, 8))
-    results = Cohort(settings, Layout.of_module(model), program, jobs, meta).train(EXAMPLES)
+    results, _ = Cohort(settings, Layout.of_module(model), program, jobs, meta).train(EXAMPLES)
     assert {tensor.device for tensor in (results[1].loss, *results[1].model.values())} == {meta}
 
 
