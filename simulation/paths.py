@@ -16,7 +16,7 @@ from umbel.simulation.tracing import CannotBatchError, Program, trace
 # Multiply-adds of an example's convolutions, above which one client alone keeps a CPU core busy.
 _MOST_CONVOLUTION_WORK = 2_000_000
 # A group's most bytes of weights, and its most clients.
-_CPU_GROUP, _ACCELERATOR_GROUP = (16 * 2**20, 32), (2**30, 256)
+_CPU_GROUP, _ACCELERATOR_GROUP = (24 * 2**20, 32), (2**30, 256)
 
 
 def open_grid(

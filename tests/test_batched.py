@@ -38,6 +38,7 @@ SETTINGS = {
     "kept": MOMENTUM | {"train.keep_optimizer": True, "strategy.clients_per_round": 3},
     "steps": {"train.steps": 9, "train.weight_decay": 0.1, "strategy.name": "median"},
     "short": MOMENTUM | {"train.steps": 4, "train.weight_decay": 0.1, "strategy.mu": 0.5},
+    "short and unequal": {"partition": {"clients": 16, "scheme": "dirichlet", "alpha": 5.0}},
     "clipped": {"train.clip": 0.3, "strategy.name": "fedavgm"},
     "masked": FEDDIP | MOMENTUM | {"pruning.initial_sparsity": 0.9, "rounds": 2},
     "regrowing": FEDDIP | {"pruning.regrowth": True, "strategy.mu": 0.1, "rounds": 2},
