@@ -14,9 +14,9 @@ from umbel.simulation.pool_grid import PoolGrid, can_fork
 from umbel.simulation.tracing import CannotBatchError, Program, trace
 
 # Multiply-adds of an example's convolutions, above which one client alone keeps a CPU core busy.
-_MOST_CONVOLUTION_WORK = 2_000_000
-# A group's most bytes of weights, and its most clients.
-_CPU_GROUP, _ACCELERATOR_GROUP = (24 * 2**20, 32), (2**30, 256)
+_MOST_CONVOLUTION_WORK = 40_000_000
+# A group's most bytes of weights, multiply-adds a step (which bounds activations), and clients.
+_CPU_GROUP, _ACCELERATOR_GROUP = (24 * 2**20, 2**32, 32), (2**30, 2**36, 256)
 
 
 def open_grid(
@@ -29,11 +29,12 @@ def open_grid(
     # Without forking a process starts slowly, and needs a model that can be pickled.
     processes = min(workers or (max(cores // experiment.train.threads, 1) if fork else 1), cohort)
     try:
-        setup = replace(setup, program=batched_program(setup, devices))
+        program = batched_program(setup, devices)
     except CannotBatchError as reason:
         size, how = 1, f"on the ordinary loop ({reason})"
     else:
-        size = group_size(cohort, processes, Layout.of_module(setup.model), devices[0])
+        setup = replace(setup, program=program)
+        size = group_size(cohort, processes, _largest_group(setup, program, devices[0]))
         processes, how = min(processes, -(-cohort // size)), f"as batched cohorts of {size}"
     if processes == 1:
         return HostGrid(setup.host(devices, cores), clients, size), f"{how}, in this process"
@@ -46,10 +47,15 @@ def open_grid(
     ), f"{how}, in {processes} processes"
 
 
-def group_size(cohort: int, processes: int, layout: Layout, device: torch.device) -> int:
-    """Equal groups, as large as the limits allow, and as many for each process."""
-    room, most = _CPU_GROUP if device.type == "cpu" else _ACCELERATOR_GROUP
-    largest = max(min(room // (layout.size * layout.dtype.itemsize), most), 1)
+def _largest_group(setup: Setup, program: Program, device: torch.device) -> int:
+    layout = Layout.of_module(setup.model)
+    room, work, clients = _CPU_GROUP if device.type == "cpu" else _ACCELERATOR_GROUP
+    step = max(program.convolution_work * setup.experiment.train.batch_size, 1)
+    return max(min(room // (layout.size * layout.dtype.itemsize), work // step, clients), 1)
+
+
+def group_size(cohort: int, processes: int, largest: int) -> int:
+    """Equal groups, as large as allowed, and as many for each process."""
     groups = processes * -(-cohort // (largest * processes))
     return -(-cohort // groups)
 
