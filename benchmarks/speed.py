@@ -26,7 +26,7 @@ NAMES = (*WORKLOADS, "transport", "scale")
 ROUNDS = 8
 
 
-class Session:
+class Comparison:
     """Goes on after a fault, so that one runner's failure does not cost the others' figures."""
 
     def __init__(self, chosen: Sequence[str], folder: Path) -> None:
@@ -113,19 +113,19 @@ def main() -> int:
     arguments = parse_arguments()
     names, rounds = arguments.workloads or NAMES, arguments.rounds or ROUNDS
     with tempfile.TemporaryDirectory(prefix="umbel-speed-") as folder:
-        session = Session(arguments.only, Path(folder))
-        results = {name: session.simulate(name, rounds) for name in WORKLOADS if name in names}
+        runs = Comparison(arguments.only, Path(folder))
+        results = {name: runs.simulate(name, rounds) for name in WORKLOADS if name in names}
         tables = comparison.tables(results)
         if "transport" in names:
-            tables.append(session.transport_table(rounds))
+            tables.append(runs.transport_table(rounds))
         if "scale" in names:
-            tables.append(session.scale_table(arguments.rounds or scale.ROUNDS))
+            tables.append(runs.scale_table(arguments.rounds or scale.ROUNDS))
     print(machine(), *filter(None, tables), sep="\n")
-    for runner, command in session.skipped.items():
+    for runner, command in runs.skipped.items():
         print(f"Skipped {runner}, which is not installed: `{command}`")
-    for fault in session.faults:
+    for fault in runs.faults:
         print(f"FAILED {fault}", file=sys.stderr)
-    return 1 if session.faults else 0
+    return 1 if runs.faults else 0
 
 
 if __name__ == "__main__":

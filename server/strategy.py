@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, field_validator
 from umbel.common import jobs, schema
 from umbel.common.arrays import to_tensors
 from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
-from umbel.common.errors import InputError, NonFiniteError, PayloadError, RunError, one_line
+from umbel.common.errors import InputError, NonFiniteError, PayloadError, RunError
 from umbel.common.layout import Layout
 from umbel.common.randomness import stream
 from umbel.common.sections import Section, parse
@@ -23,13 +23,11 @@ from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import drive
 from umbel.server.outcomes import Outcome, Outcomes, evaluation_figures, weighted_means
 from umbel.server.recipe import Recipe
-from umbel.server.runtime import Exchange, Runtime, runtime_of
+from umbel.server.replies import Phase
+from umbel.server.runtime import Runtime, runtime_of
 from umbel.server.validation import check_loss, only_record, read_report
 
 log = logging.getLogger(__name__)
-
-# What is added to a lattice's bits each time that a client cannot decode it.
-_EXTRA_BITS = (2, 6, 14)
 
 
 class _Techniques(Section):
@@ -86,7 +84,7 @@ class FedAvg(Strategy):
         self._runtime: Runtime
         self._coordinator: Coordinator | None = None
         self._checkpointed = False
-        self._config = ConfigRecord()
+        self._phase: Phase
         self._outcomes = Outcomes()
 
     @classmethod
@@ -129,7 +127,7 @@ class FedAvg(Strategy):
             self, grid, initial_arrays, rounds, timeout, train_config, evaluate_config
         ):
             if done.failure:
-                unmodded = self._state().is_packed and "KeyError" in done.failure
+                unmodded = self._phase.coordinator.is_packed and "KeyError" in done.failure
                 hint = "; does the ClientApp have umbel.client.compression_mod?" if unmodded else ""
                 raise RunError(done.failure + hint)
             result.arrays = done.arrays
@@ -147,16 +145,16 @@ class FedAvg(Strategy):
         clients = self._runtime_of(grid).clients(self._min_clients)
         count = self._settings.cohort_size(len(clients))
         cohort = self._selector(clients, count, stream(self._seed, "selection", server_round))
-        self._begin(server_round, arrays, config, len(clients))
-        self._config.update(self._state().instructions(server_round))
+        phase = self._begin(MessageType.TRAIN, server_round, arrays, config, len(clients))
+        phase.config.update(phase.coordinator.instructions(server_round))
         if self._settings.mu:
-            self._config[jobs.MU] = self._settings.mu
-        return [self._message(MessageType.TRAIN, cid) for cid in cohort]
+            phase.config[jobs.MU] = self._settings.mu
+        return [phase.message(cid) for cid in cohort]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        coordinator, aggregator = self._state(), build_aggregator(self._settings)
+        coordinator, aggregator = self._phase.coordinator, build_aggregator(self._settings)
 
         def fold(reply: RecordDict, outcome: Outcome) -> Update:
             report = outcome.report = read_report(only_record(reply, MetricRecord))
@@ -167,7 +165,7 @@ class FedAvg(Strategy):
             aggregator.add(update)
             return update
 
-        self._outcomes.train = self._read_all(MessageType.TRAIN, server_round, replies, fold)
+        self._outcomes.train = self._phase.read_all(replies, fold)
         used = [outcome.report for outcome in self._outcomes.train.values() if not outcome.reason]
         if not used:
             log.warning("Round %d has no usable update, so the model stays as it was", server_round)
@@ -177,9 +175,8 @@ class FedAvg(Strategy):
         except NonFiniteError as error:
             self._outcomes.overflow = str(error)
             return None, None
-        return ArrayRecord(dict(coordinator.arrays)), MetricRecord(
-            {**weighted_means(used), **coordinator.figures}
-        )
+        metrics = MetricRecord({**weighted_means(used), **coordinator.figures})
+        return ArrayRecord(dict(coordinator.arrays)), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -187,8 +184,8 @@ class FedAvg(Strategy):
         if not self._evaluate_clients:
             return []
         clients = self._runtime_of(grid).clients(self._min_clients)
-        self._begin(server_round, arrays, config, len(clients))
-        return [self._message(MessageType.EVALUATE, cid) for cid in clients]
+        phase = self._begin(MessageType.EVALUATE, server_round, arrays, config, len(clients))
+        return [phase.message(cid) for cid in clients]
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -200,7 +197,7 @@ class FedAvg(Strategy):
             if jobs.METRICS in reply or outcome.on_training_data is None:
                 outcome.report = read_report(only_record(reply, MetricRecord))
 
-        self._outcomes.evaluate = self._read_all(MessageType.EVALUATE, server_round, replies, read)
+        self._outcomes.evaluate = self._phase.read_all(replies, read)
         figures = evaluation_figures([o for o in self._outcomes.evaluate.values() if not o.reason])
         return MetricRecord({**figures}) if figures else None
 
@@ -209,15 +206,9 @@ class FedAvg(Strategy):
             self._grid, self._runtime = grid, runtime_of(grid)
         return self._runtime
 
-    def _state(self) -> Coordinator:
-        if self._coordinator is None:
-            raise RuntimeError("configure_train must be called first")
-        return self._coordinator
-
     def _begin(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, clients: int
-    ) -> None:
-        self._config = ConfigRecord({**config, jobs.ROUND: server_round})
+        self, kind: str, server_round: int, arrays: ArrayRecord, config: ConfigRecord, clients: int
+    ) -> Phase:
         if self._coordinator is None:
             self._coordinator = self._coordinator_for_app(arrays, clients)
         else:
@@ -225,6 +216,9 @@ class FedAvg(Strategy):
             self._coordinator.adopt(arrays)
         if not self._checkpointed:
             self._coordinator.roster.mark_durable()
+        config = ConfigRecord({**config, jobs.ROUND: server_round})
+        self._phase = Phase(kind, config, self._coordinator, self._runtime)
+        return self._phase
 
     def _coordinator_for_app(self, arrays: ArrayRecord, clients: int) -> Coordinator:
         """For somebody's own Flower app, where the arrays are all that is known of the model."""
@@ -243,60 +237,3 @@ class FedAvg(Strategy):
         return Coordinator(
             recipe, layout, layout.snapshot(state), run_id=new_run_id(), briefing=briefing
         )
-
-    def _message(self, kind: str, cid: int, full: bool = False, extra_bits: int = 0) -> Message:
-        content = self._state().job(cid, self._config, full=full, extra_bits=extra_bits)
-        return Message(content, self._runtime.node_of(cid), kind)
-
-    def _read_all(
-        self,
-        kind: str,
-        server_round: int,
-        replies: Iterable[Message],
-        read: Callable[[RecordDict, Outcome], Update | None],
-    ) -> dict[int, Outcome]:
-        """Read replies in the order of client ids. A bad one is left out, with its reason."""
-
-        def sender(reply: Message) -> int:
-            return self._runtime.client_of(reply.metadata.src_node_id)
-
-        timeout = replies.timeout if isinstance(replies, Exchange) else 3600.0
-        outcomes = {}
-        for reply in replies if isinstance(replies, Exchange) else sorted(replies, key=sender):
-            outcome = outcomes[sender(reply)] = Outcome(sender(reply))
-            self._read_one(self._after_resends(kind, outcome.cid, reply, timeout), outcome, read)
-            del reply
-            if outcome.reason:
-                log.warning(
-                    "Round %d: client %d is left out: %s", server_round, outcome.cid, outcome.reason
-                )
-        return outcomes
-
-    def _after_resends(self, kind: str, cid: int, reply: Message, timeout: float | None) -> Message:
-        """Send a job that a client could not use again: with more bits, and at last in full."""
-        for extra_bits in (*_EXTRA_BITS, 0):
-            code = reply.error.code if reply.has_error() else None
-            if code not in (jobs.OUT_OF_DATE, jobs.UNDECODABLE):
-                break
-            full = code == jobs.OUT_OF_DATE or not extra_bits
-            (reply,) = Exchange(
-                self._runtime, [self._message(kind, cid, full, extra_bits)], timeout
-            )
-            if full:
-                break
-        return reply
-
-    def _read_one(
-        self, reply: Message, outcome: Outcome, read: Callable[[RecordDict, Outcome], Update | None]
-    ) -> None:
-        try:
-            if reply.has_error():
-                raise PayloadError(f"it failed: {reply.error.reason}")
-            if jobs.DURATION in (receipt := jobs.receipt(reply.content)):
-                outcome.duration = jobs.number(receipt, jobs.DURATION)
-            update = read(reply.content, outcome)
-        except PayloadError as error:
-            outcome.reason = one_line(str(error))
-            outcome.non_finite = isinstance(error, NonFiniteError)
-        else:
-            self._state().accept(outcome.cid, reply.content, update)

@@ -86,7 +86,7 @@ class DelayedLinear:
     def product(self, step: int, clients: int) -> Tensor:
         """The layer's output at a step of the block, for the clients still training."""
         if (done := step * self._size) == 0:
-            return self._outputs[:clients, 0].clone()
+            return torch.clone(self._outputs[:clients, 0])
         gram = self._gram[:clients, done - self._size : done, :done]
         return torch.baddbmm(self._outputs[:clients, step], gram, self._gradients[:clients, :done])
 

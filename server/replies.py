@@ -1,0 +1,81 @@
+"""Taking in a round's replies: in order, after any resends, and leaving out the bad ones."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from umbel.common import jobs
+from umbel.common.errors import NonFiniteError, PayloadError, one_line
+from umbel.server.aggregation import Update
+from umbel.server.coordinator import Coordinator
+from umbel.server.outcomes import Outcome
+from umbel.server.runtime import Exchange, Runtime
+
+log = logging.getLogger(__name__)
+
+# What is added to a lattice's bits each time that a client cannot decode it.
+_EXTRA_BITS = (2, 6, 14)
+# Flower's default, for resends when another strategy runs the rounds.
+_TIMEOUT_S = 3600.0
+
+# Uses a reply, or raises PayloadError with the reason not to.
+Read = Callable[[RecordDict, Outcome], Update | None]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The training, or the evaluation, of one round."""
+
+    kind: str
+    config: ConfigRecord
+    coordinator: Coordinator
+    runtime: Runtime
+
+    def message(self, cid: int, full: bool = False, extra_bits: int = 0) -> Message:
+        content = self.coordinator.job(cid, self.config, full=full, extra_bits=extra_bits)
+        return Message(content, self.runtime.node_of(cid), self.kind)
+
+    def read_all(self, replies: Iterable[Message], read: Read) -> dict[int, Outcome]:
+        """Read replies in the order of client ids."""
+
+        def sender(reply: Message) -> int:
+            return self.runtime.client_of(reply.metadata.src_node_id)
+
+        timeout = replies.timeout if isinstance(replies, Exchange) else _TIMEOUT_S
+        outcomes = {}
+        for reply in replies if isinstance(replies, Exchange) else sorted(replies, key=sender):
+            cid = sender(reply)
+            outcomes[cid] = self._read_one(cid, self._after_resends(cid, reply, timeout), read)
+            del reply  # Before the next one is loaded.
+        return outcomes
+
+    def _after_resends(self, cid: int, reply: Message, timeout: float | None) -> Message:
+        """Send a job that a client could not use again: with more bits, and at last in full."""
+        for extra_bits in (*_EXTRA_BITS, 0):
+            code = reply.error.code if reply.has_error() else None
+            if code not in (jobs.OUT_OF_DATE, jobs.UNDECODABLE):
+                break
+            full = code == jobs.OUT_OF_DATE or not extra_bits
+            (reply,) = Exchange(self.runtime, [self.message(cid, full, extra_bits)], timeout)
+            if full:
+                break
+        return reply
+
+    def _read_one(self, cid: int, reply: Message, read: Read) -> Outcome:
+        outcome = Outcome(cid)
+        try:
+            if reply.has_error():
+                raise PayloadError(f"it failed: {reply.error.reason}")
+            if jobs.DURATION in (receipt := jobs.receipt(reply.content)):
+                outcome.duration = jobs.number(receipt, jobs.DURATION)
+            update = read(reply.content, outcome)
+        except PayloadError as error:
+            outcome.reason = one_line(str(error))
+            outcome.non_finite = isinstance(error, NonFiniteError)
+            number = self.config[jobs.ROUND]
+            log.warning("Round %s: client %d is left out: %s", number, cid, outcome.reason)
+        else:
+            self.coordinator.accept(cid, reply.content, update)
+        return outcome
