@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from umbel.common.arrays import DTYPES, Tensors, can_travel, dtype_name
-from umbel.common.errors import InputError, PayloadError, listing
+from umbel.common.errors import InputError, PayloadError, listing, suggest
 
 
 class Entry(NamedTuple):
@@ -77,12 +77,15 @@ class Layout:
         return cls(state, weights, frozen, tied)
 
     @classmethod
-    def of_state(cls, state: Mapping[str, Tensor]) -> Self:
-        """Without the module, statistics are known by the names that torch's layers give them."""
+    def of_state(cls, state: Mapping[str, Tensor], buffers: Collection[str] = ()) -> Self:
+        """Without the module, buffers are those named, torch's statistics, and any not finite."""
+        if unknown := [name for name in buffers if name not in state]:
+            raise InputError(f"buffers: there is no '{unknown[0]}'; {suggest(unknown[0], state)}")
         weights = {
             name
             for name, tensor in state.items()
-            if tensor.is_floating_point() and not name.endswith(("running_mean", "running_var"))
+            if tensor.is_floating_point() and name not in buffers and all_finite(tensor)
+            if not name.endswith(("running_mean", "running_var"))
         }
         return cls(state, weights)
 

@@ -65,7 +65,8 @@ class Downlink:
             steps = [piece for version, piece in self._steps if version > holds]
             if self.mode == Mode.WHOLE:
                 steps.append(self._whole)
-            elif self.mode == Mode.LATTICE and holds != self._version:
+            elif self.mode == Mode.LATTICE and (holds != self._version or holds == 0):
+                # Version 0 was only built from the seed, so it too needs the lattice's checksum.
                 steps.append(self._near_piece(extra_bits))
             options.append(steps)
         # Exact values cost 4 bytes each, so a short chain wins without their being encoded.

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -51,7 +51,8 @@ class FedAvg(Strategy):
     `weighting` and `mu` are as in an experiment's [strategy]. A round waits until `min_clients`
     are connected. `evaluate_clients` says whether clients are sent evaluation messages.
     `compression` and `pruning` are dicts shaped like those sections of an experiment; with either,
-    the ClientApp needs `umbel.client.compression_mod`.
+    the ClientApp needs `umbel.client.compression_mod`. `buffers` names float entries that are not
+    trained, and so must not be compressed, pruned, or passed to a server optimiser.
     """
 
     _section: type[schema.Strategy] = schema.FedAvg
@@ -68,6 +69,7 @@ class FedAvg(Strategy):
         evaluate_clients: bool = True,
         compression: Mapping[str, Any] | None = None,
         pruning: Mapping[str, Any] | None = None,
+        buffers: Collection[str] = (),
         **settings: Any,
     ) -> None:
         settings |= {"clients_per_round": clients_per_round, "fraction": fraction}
@@ -76,6 +78,7 @@ class FedAvg(Strategy):
         self._settings = parse(self._section, given, type(self).__name__)
         techniques = {"compression": dict(compression or {}), "pruning": dict(pruning or {})}
         self._techniques = parse(_Techniques, techniques, type(self).__name__)
+        self._buffers = buffers
         self._rounds: int | None = None
         self._seed, self._evaluate_clients = seed, evaluate_clients
         self._min_clients = max(min_clients, clients_per_round or 1)
@@ -227,7 +230,7 @@ class FedAvg(Strategy):
         if rounds is None:
             raise InputError("pruning.end_round is needed when another strategy runs the rounds")
         recipe = Recipe(self._settings, compression, pruning, self._seed, rounds, clients)
-        layout = Layout.of_state(state := to_tensors(arrays))
+        layout = Layout.of_state(state := to_tensors(arrays), self._buffers)
         told = {
             "compression": compression.model_dump(),
             "layout": layout.describe(),

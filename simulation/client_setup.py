@@ -18,7 +18,7 @@ from umbel.common.examples import Examples
 from umbel.common.partition import Partition
 from umbel.simulation.cohort_host import CohortHost
 from umbel.simulation.host import Host
-from umbel.simulation.tracing import Program
+from umbel.simulation.program import Program
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Setup:
     experiment: schema.Experiment
     train: Examples
     test: Examples
-    # On the CPU, with its initial weights.
+    # On the CPU, with its initial weights. A process's one host takes it over.
     model: nn.Module
     frozen: ArrayRecord
     state_folder: Path
@@ -36,7 +36,10 @@ class Setup:
     def host(self, devices: Sequence[torch.device], stacked_threads: int | None = None) -> Host:
         experiment, data = self.experiment, in_memory(self.train, self.test)
         partition, store = Partition(experiment, data), FolderStore(self.state_folder)
-        worker = Worker(experiment, data, partition, copy.deepcopy(self.model), devices, store)
+        # Spawned processes would all train the same memory. Others need no copy, which drops hooks.
+        shared = any(weight.is_shared() for weight in self.model.parameters())
+        model = copy.deepcopy(self.model) if shared else self.model
+        worker = Worker(experiment, data, partition, model, devices, store)
         worker.set_frozen(self.frozen)
         if self.program is None:
             return Host(client_app(lambda cid, content: worker), experiment.partition.clients)

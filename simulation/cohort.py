@@ -19,9 +19,9 @@ from umbel.common.storage import Tree
 from umbel.simulation import dense_head
 from umbel.simulation.delayed_linear import DelayedLinear
 from umbel.simulation.group_mean import group_mean
+from umbel.simulation.program import Program
 from umbel.simulation.stacked_layers import Pass
 from umbel.simulation.stacked_sgd import Gradient, StackedSgd, saved_velocities
-from umbel.simulation.tracing import Program
 
 # Steps are taken in blocks of about this many examples a client, which are gathered at once.
 _BLOCK_ROWS = 100

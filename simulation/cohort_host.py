@@ -17,7 +17,7 @@ from umbel.common.errors import PayloadError, RunError
 from umbel.simulation.allocator import keep_freed_memory
 from umbel.simulation.cohort import Cohort
 from umbel.simulation.host import Errand, Host
-from umbel.simulation.tracing import Program
+from umbel.simulation.program import Program
 
 
 class CohortHost(Host):

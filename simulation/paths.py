@@ -11,7 +11,8 @@ from umbel.common.layout import Layout
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.local_grid import HostGrid, LazyGrid
 from umbel.simulation.pool_grid import PoolGrid, can_fork
-from umbel.simulation.tracing import CannotBatchError, Program, trace
+from umbel.simulation.program import Program
+from umbel.simulation.tracing import CannotBatchError, trace
 
 # Multiply-adds of an example's convolutions, above which one client alone keeps a CPU core busy.
 _MOST_CONVOLUTION_WORK = 40_000_000

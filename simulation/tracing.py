@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from umbel.common.randomness import seeded_torch
-from umbel.simulation import dense_head
+from umbel.simulation import fidelity
 from umbel.simulation import stacked_layers as stacked
 from umbel.simulation.dense_head import HeadLayer
-from umbel.simulation.stacked_layers import Operation, Pass
+from umbel.simulation.program import Program
+from umbel.simulation.stacked_layers import Operation
 
 _RELU = {nn.ReLU, functional.relu, torch.relu, "relu"}
 _ELEMENTWISE = _RELU | {
@@ -37,41 +37,22 @@ class CannotBatchError(Exception):
     """Says why the clients must take the ordinary loop."""
 
 
-@dataclass(frozen=True)
-class Program:
-    # Each operation before the head, and which earlier results it takes. Result 0 is the input.
-    trunk: list[tuple[Operation, list[int]]]
-    head: list[HeadLayer]
-    # The weights that the forward pass uses. Others get no gradient, and so no weight decay.
-    used: set[str]
-    # Those whose gradient autograd works out: all but the head's, and linear layers' matrices.
-    leaves: list[str]
-    # The matrix of a linear layer that reads the data itself, if there is one.
-    input_weight: str | None
-    convolution_work: int
-
-    def features(self, state: Pass, inputs: Tensor) -> Tensor:
-        results = [inputs]
-        for operation, sources in self.trunk:
-            results.append(operation(state, *(results[source] for source in sources)))
-        return results[-1]
-
-
 def trace(model: nn.Module, sample: Tensor) -> Program:
     """The program for a model, checked against the model itself on a small batch on the CPU."""
-    if any(
-        layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-        for layer in model.modules()
-    ):
+    if fidelity.has_hooks(model):
         raise CannotBatchError("the model has hooks")
     try:
         with seeded_torch(0):
+            before = fidelity.random_states()
             traced = fx.symbolic_trace(copy.deepcopy(model).cpu().train())
+            if fidelity.random_states() != before:
+                raise CannotBatchError("its forward draws random numbers, other than for dropout")
             _pool_before_relu(traced)
             interpreter = fx.Interpreter(traced, garbage_collect_values=False)
             interpreter.run(sample.clone())
         program = _translate(traced, interpreter.env)
-        _check(program, copy.deepcopy(model).cpu().train(), sample)
+        if not fidelity.agrees(program, copy.deepcopy(model).cpu().train(), sample):
+            raise CannotBatchError("its stacked form gives other logits or gradients")
     except CannotBatchError:
         raise
     except Exception as error:
@@ -102,6 +83,8 @@ def _translate(traced: fx.GraphModule, values: dict[fx.Node, Any]) -> Program:
     nodes = [node for node in nodes if not isinstance(values[node], int | torch.Size)]
     if not nodes or last.args[0] is not nodes[-1]:
         raise CannotBatchError("its forward does not end in the logits")
+    if not all(node.users for node in nodes):
+        raise CannotBatchError("its forward computes something that the logits do not use")
     layers = {n: traced.get_submodule(str(n.target)) for n in nodes if n.op == "call_module"}
     used = [
         f"{n.target}.{name}" for n, layer in layers.items() for name, _ in layer.named_parameters()
@@ -233,18 +216,3 @@ def _call(node: fx.Node, layer: nn.Module | None) -> Callable[..., Tensor]:
         return result
 
     return call
-
-
-def _check(program: Program, model: nn.Module, sample: Tensor) -> None:
-    """Catches what tracing cannot see, such as side effects, or examples that mix."""
-    tensors = {name: torch.stack([value] * 2) for name, value in model.state_dict().items()}
-    generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
-    batches = torch.stack([sample, sample.flip(0)])
-    state = Pass(tensors, [len(sample)] * 2, generators)
-    found = dense_head.forward(
-        program.head, state, program.features(state, batches.clone()).detach()
-    )[-1]
-    for seed, batch, logits in zip((1, 2), batches, found, strict=True):
-        with seeded_torch(seed):
-            if not torch.allclose(logits, model(batch), rtol=1e-2, atol=1e-4):
-                raise CannotBatchError("its stacked form gives other logits")

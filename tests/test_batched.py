@@ -150,11 +150,42 @@ def overwrites_what_it_reuses(layer, x):
     return nn.functional.relu(hidden, inplace=True) + hidden
 
 
+class Damped(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 1.0)
+    backward = staticmethod(lambda context, gradient: gradient * 0.1)
+
+
+def hooked(shape, classes):
+    model = nets.normed(shape, classes)
+    model[1].weight.register_hook(lambda gradient: gradient * 0)
+    return model
+
+
+class FixedBackbone(nn.Sequential):
+    def __init__(self, shape, classes):
+        super().__init__(nn.Linear(64, 8), nn.Linear(8, classes))
+
+    def forward(self, x):
+        with torch.no_grad():
+            x = self[0](x.flatten(1))
+        return self[1](x)
+
+
+def test_hooks_on_parameters_are_kept():
+    first, later = (trained(BATCHED | {"rounds": n}, model=hooked) for n in (1, 2))
+    assert torch.equal(first["1.weight"], later["1.weight"])
+    assert not torch.equal(first["1.bias"], later["1.bias"])
+
+
 @pytest.mark.parametrize(
     ("changes", "model", "reason"),
     [
         ({"train.optimizer": "adam"}, None, "only SGD"),
         ({}, nets.Recurrent, "has no stacked form"),
+        ({}, FixedBackbone, "or gradients"),
+        ({}, lambda *_: Custom(lambda layer, x: Damped.apply(layer(x))), "ordinary loop"),
+        ({}, lambda *_: Custom(lambda layer, x: layer(x) * torch.rand(1).item()), "draws random"),
+        ({}, lambda *_: Custom(lambda layer, x: [x.relu(), layer(x)][1]), "do not use"),
         ({}, nets.Awkward, "frozen, tied"),
         ({}, lambda *_: Custom(lambda layer, x: layer(layer(x))), "uses a layer twice"),
         (

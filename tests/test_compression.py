@@ -7,6 +7,8 @@ from contextlib import suppress
 import pytest
 import stock_app
 import torch
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
 from helpers import experiment_file, rows, run_small, run_wrapped, same_bits, saved_model, trained
 from test_pruning import FEDDIP, SUB_FEDAVG
@@ -15,6 +17,7 @@ from umbel import server
 from umbel.client import compression_mod
 from umbel.common import InputError, codecs, jobs, packed
 from umbel.common import compression_schema as schema
+from umbel.common.arrays import to_record, to_tensors
 from umbel.common.packed import Kind, Mode, Replica
 from umbel.common.storage import load_tree
 from umbel.server.downlink import Downlink
@@ -147,24 +150,43 @@ def test_a_client_whose_copy_went_wrong_gets_the_model_in_full(tmp_path):
     assert sizes[1] > 1210 * 4 > 5 * sizes[0]
 
 
-def test_the_first_model_is_built_from_the_seed_where_it_can_be(tmp_path):
+def test_the_first_model_is_built_from_the_seed():
     changes = {"compression.down": CODECS["signs"], "model.hidden": [200]}
     seeded, sent = (run_small(changes | {"compression.seeded_start": on}) for on in (True, False))
     assert same_bits(seeded.model.state_dict(), sent.model.state_dict())
     assert seeded.metrics.bytes_down[0] < 5000 < 3 * 4 * 15_010 < sent.metrics.bytes_down[0]
 
-    built = []
 
-    def unrepeatable(shape, classes):
-        built.append(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, classes)))
-        built[-1][1].bias.data += len(built) > 1
-        return built[-1]
+@pytest.mark.parametrize("codec", ["signs", "lattice"])
+def test_a_client_that_builds_another_first_model_trains_from_the_servers(codec):
+    def run(difference):
+        built = []
 
-    first, second = (
-        trained(changes | {"compression.seeded_start": on}, model=unrepeatable)
-        for on in (True, False)
-    )
-    torch.testing.assert_close(first["1.bias"] + 1, second["1.bias"], atol=0.02, rtol=0)
+        def build(shape, classes):
+            built.append(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, classes)))
+            built[-1][1].bias.data[0] += difference * (len(built) > 1)
+            return built[-1]
+
+        return trained({"compression.down": CODECS[codec]}, model=build)
+
+    assert same_bits(run(1.0), run(0.0))
+
+
+def test_a_flower_apps_buffers_are_neither_quantized_nor_refused():
+    constants = {"std": torch.tensor([0.229, 0.224]), "mask": torch.tensor([[0, -torch.inf]])}
+    app, seen = ClientApp(mods=[compression_mod]), []
+
+    @app.train()
+    def train(message, context):
+        seen.append(to_tensors(message.content["arrays"]))
+        content = {"arrays": message.content["arrays"], "m": MetricRecord({"num-examples": 3})}
+        return Message(RecordDict(content), reply_to=message)
+
+    coarse = {"down": {"codec": "qsgd", "bits": 2}, "differences": False}
+    strategy = server.FedAvg(compression=coarse, buffers=["std"], evaluate_clients=False)
+    strategy.start(LocalGrid(app, 2), to_record({"w": torch.randn(9), **constants}), 2)
+    assert len(seen) == 4
+    assert same_bits({name: seen[-1][name] for name in constants}, constants)
 
 
 @pytest.mark.parametrize(
