@@ -24,6 +24,7 @@ from umbel.common.datasets import DataSet
 from umbel.common.devices import has_room, threads
 from umbel.common.evaluation import evaluate
 from umbel.common.examples import Examples
+from umbel.common.flower_internals import filled
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Layout, Snapshot, check_entries, copy_into
 from umbel.common.masks import Mask, masked
@@ -103,8 +104,12 @@ class Worker:
         stand_in: ArrayRecord | None = None,
     ) -> RecordDict:
         """The reply. A `stand_in` is sent in place of the trained model."""
-        metrics = MetricRecord({jobs.EXAMPLES: len(job.rows), jobs.TRAIN_LOSS: trained.loss.item()})
-        reply, sent = RecordDict({jobs.METRICS: metrics}), {}
+        metrics = {jobs.EXAMPLES: len(job.rows), jobs.TRAIN_LOSS: trained.loss.item()}
+        records = {
+            jobs.METRICS: filled(MetricRecord(), metrics),
+            jobs.UMBEL: filled(ConfigRecord(), {jobs.DURATION: duration}),
+        }
+        reply, sent = filled(RecordDict(), records), {}
         if job.download.is_packed:
             model, seed = self.layout.snapshot(trained.model), derive(job.seed, "upload")
             new_mask = self._next_own_mask(job, model, trained.after_first_epoch)
@@ -114,7 +119,6 @@ class Worker:
         else:
             reply[jobs.ARRAYS] = stand_in or to_record(trained.model)
         self._store.keep(job.cid, job.ticket, job.download.state | trained.state | sent, reply)
-        jobs.receipt(reply)[jobs.DURATION] = duration
         return reply
 
     def evaluate(self, cid: int, content: RecordDict) -> RecordDict:

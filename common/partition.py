@@ -19,12 +19,12 @@ class Shares:
     """The rows of each client, in two arrays, so that an idle client costs one integer."""
 
     def __init__(self, rows: Indices, owners: Indices, clients: int) -> None:
-        self._rows = torch.from_numpy(rows[np.argsort(owners, kind="stable")])
+        self._rows = rows[np.argsort(owners, kind="stable")]
         self.sizes = np.bincount(owners, minlength=clients)
         self._ends = self.sizes.cumsum()
 
     def __getitem__(self, cid: int) -> Tensor:
-        return self._rows[self._ends[cid] - self.sizes[cid] : self._ends[cid]]
+        return torch.from_numpy(self._rows[self._ends[cid] - self.sizes[cid] : self._ends[cid]])
 
 
 class Partition:
