@@ -99,7 +99,10 @@ def wait(*children: Child) -> None:
 
 
 class MemoryWatch:
-    """The resident bytes of a child and all of its descendants, until the `with` block ends."""
+    """A child's resident bytes, plus its descendants' private ones, until the `with` block ends.
+
+    A forked process shares most of its pages with its parent, and those must count once.
+    """
 
     def __init__(self, child: Child) -> None:
         self.samples: list[tuple[float, int]] = []
@@ -117,20 +120,20 @@ class MemoryWatch:
         self._thread.join()
 
     def _watch(self) -> None:
-        tree: list[psutil.Process] = []
+        descendants = 0
         with suppress(psutil.NoSuchProcess):
             while not self._stop.wait(_SAMPLE_S):
-                # Listing descendants is slow enough to disturb the timings if done every time.
+                # Measuring descendants is slow enough to disturb the timings if done every time.
                 if len(self.samples) % 25 == 0:
-                    tree = [self._root, *self._root.children(recursive=True)]
-                total = sum(map(_resident, tree))
+                    descendants = sum(map(_private, self._root.children(recursive=True)))
+                total = self._root.memory_info().rss + descendants
                 self.samples.append((time.time(), total))
                 self.peak = max(self.peak, total, _high_water(self._root.pid))
 
 
-def _resident(process: psutil.Process) -> int:
+def _private(process: psutil.Process) -> int:
     try:
-        return int(process.memory_info().rss)
+        return int(process.memory_full_info().uss)
     except psutil.NoSuchProcess:
         return 0
 

@@ -52,8 +52,8 @@ def table(measured: Mapping[int, tuple[Measurement, Measurement]], rounds: int) 
         f"Scale: {_COHORT} clients a round, {rounds} rounds",
         [*header, f"Growth (at most {_MOST_GROWTH:.0%})"],
         rows,
-        "Memory is resident, summed over the process tree. Growth is from the median in the second "
-        "tenth of the rounds to that in the last tenth, before the evaluation.",
+        "Memory is the server's resident size plus its workers' private pages. Growth is from the "
+        "median in the second tenth of the rounds to that in the last tenth.",
     )
 
 
