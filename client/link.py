@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import torch
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
 from umbel.common import codecs, jobs, packed
 from umbel.common import compression_schema as schema
 from umbel.common.arrays import to_tensors
 from umbel.common.errors import PayloadError, UndecodableError
+from umbel.common.flower_internals import read_once
 from umbel.common.jobs import OutOfDateError
 from umbel.common.layout import Layout, Snapshot, check_entries
 from umbel.common.masks import Mask, kept_values, masked, spread
@@ -32,13 +33,11 @@ class Link:
         """`initial` is the run's first model, if the client could build it from the seed."""
         self._layout, self._upload = layout, upload
         self._initial = torch.zeros(layout.size, dtype=layout.dtype) if initial is None else initial
-        self._last_read: tuple[dict[str, Array], Snapshot] | None = None
 
     def receive(self, content: RecordDict, state: Tree) -> Download:
         if packed.PACKED not in content:
-            return Download(
-                self._read(jobs.record(content, jobs.ARRAYS, ArrayRecord)), None, False, state
-            )
+            record = jobs.record(content, jobs.ARRAYS, ArrayRecord)
+            return Download(read_once(record, self, lambda: self._read(record)), None, False, state)
         try:
             return self._follow(content, dict(state))
         except UndecodableError:
@@ -80,14 +79,9 @@ class Link:
         return state
 
     def _read(self, record: ArrayRecord) -> Snapshot:
-        """Simulated clients of one round get the very same bytes, so those are read once."""
-        arrays = dict(record.items())
-        if self._last_read is None or self._last_read[0] != arrays:
-            self._last_read = None
-            tensors = to_tensors(record)
-            check_entries(tensors, self._layout.travelling)
-            self._last_read = arrays, self._layout.snapshot(tensors)
-        return self._last_read[1]
+        tensors = to_tensors(record)
+        check_entries(tensors, self._layout.travelling)
+        return self._layout.snapshot(tensors)
 
     def _follow(self, content: RecordDict, state: Tree) -> Download:
         pieces, buffers = packed.read_pieces(content, self._layout)

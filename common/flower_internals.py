@@ -1,6 +1,7 @@
 """Everything that Umbel needs from Flower beyond its public API."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from flwr.supercore.task_identity import TaskIdentity
 __all__ = ["APP_RAISED", "NODE_UNAVAILABLE", "RUN_ID", "SERVER_NODE", "Run"]
 
 RecordT = TypeVar("RecordT", ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
+
+T = TypeVar("T")
 
 RUN_ID = 1
 SERVER_NODE = SUPERLINK_NODE_ID
@@ -63,3 +66,11 @@ def filled(record: RecordT, entries: dict[str, Any]) -> RecordT:
     """Fill a new record with entries known to be valid. Flower's checks cost 10 us an entry."""
     vars(record)["_data"] = entries
     return record
+
+
+def read_once(record: ArrayRecord, against: object, read: Callable[[], T]) -> T:
+    """The messages of a batched group share one record. What is read from it lives as long."""
+    known: tuple[object, T] | None = vars(record).get("_umbel_read")
+    if known is None or known[0] is not against:
+        known = vars(record)["_umbel_read"] = against, read()
+    return known[1]

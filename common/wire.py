@@ -1,9 +1,10 @@
 """Flower Messages as bytes. Array data is framed as it is, never copied into a protobuf."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
 from typing import IO, Any
 
 from flwr.app import (
@@ -38,6 +39,9 @@ GRPC_OPTIONS = (
 _GRPC_PREFIX = 5
 # Each array's name, type, shape, format and length.
 _Outline = tuple[tuple[str, str, tuple[int, ...], str, int], ...]
+Record = ArrayRecord | ConfigRecord | MetricRecord
+# The records of a group of messages, which share equal ones and so must not change any.
+Seen = dict[tuple[object, ...], Record]
 # bool comes before int, of which it is a subclass.
 _FIELDS = {bool: "bools", int: "ints", float: "floats", str: "strings", bytes: "blobs"}
 
@@ -67,10 +71,27 @@ class Parcel:
             room -= len(part)
         yield pb.Frame(start=start, data=b"".join(pieces))
 
-    def open(self, cid: int, *, is_reply: bool) -> Message:
+    def open(self, cid: int, *, is_reply: bool, seen: Seen | None = None) -> Message:
         """The message as its receiver sees it, without the trip through frames."""
-        arrays = iter(self.arrays)
-        return _rebuild(self.id, self.header, lambda _: next(arrays), cid, is_reply)
+        return _rebuild(self.id, self.header, self._reader(seen), cid, is_reply)
+
+    def content(self, seen: Seen) -> tuple[str, RecordDict]:
+        """Only the type and the records, which is quicker."""
+        header, read = pb.Header.FromString(self.header), self._reader(seen)
+        records = {entry.name: read(entry) for entry in header.records}
+        return header.type, filled(RecordDict(), records)
+
+    def _reader(self, seen: Seen | None) -> Callable[[pb.Record], Record]:
+        arrays, records = iter(self.arrays), {} if seen is None else seen
+
+        def read(entry: pb.Record) -> Record:
+            data = list(islice(arrays, len(entry.arrays)))
+            # The record keeps its data alive, and so their ids apart.
+            if (key := (entry.SerializeToString(), *map(id, data))) not in records or seen is None:
+                records[key] = _read_record(entry, lambda _: data.pop(0))
+            return records[key]
+
+        return read
 
 
 def pack(message: Message, message_id: int) -> Parcel:
@@ -80,8 +101,17 @@ def pack(message: Message, message_id: int) -> Parcel:
         header.ttl = metadata.ttl
     if message.has_error():
         header.error.CopyFrom(pb.Failure(code=message.error.code, reason=message.error.reason))
+    return _pack(header, message.content if message.has_content() else {}, message_id)
+
+
+def pack_reply(kind: str, content: RecordDict, message_id: int) -> Parcel:
+    """The same as `pack`, for the reply to a message without a group."""
+    return _pack(pb.Header(type=kind), content, message_id)
+
+
+def _pack(header: pb.Header, content: Mapping[str, Record], message_id: int) -> Parcel:
     arrays = []
-    for name, record in message.content.items() if message.has_content() else ():
+    for name, record in content.items():
         if isinstance(record, ArrayRecord):
             outline = tuple(
                 (key, array.dtype, tuple(array.shape), array.stype, len(array.data))
@@ -156,11 +186,16 @@ class Assembly:
 
         with self.file:
             self.file.seek(0)
-            return _rebuild(self.start.id, read(self.start.header_size), read, cid, is_reply)
+            header = read(self.start.header_size)
+            return _rebuild(self.start.id, header, partial(_read_record, read=read), cid, is_reply)
 
 
 def _rebuild(
-    message_id: int, raw_header: bytes, read: Callable[[int], bytes], cid: int, is_reply: bool
+    message_id: int,
+    raw_header: bytes,
+    read: Callable[[pb.Record], Record],
+    cid: int,
+    is_reply: bool,
 ) -> Message:
     try:
         header = pb.Header.FromString(raw_header)
@@ -179,7 +214,7 @@ def _rebuild(
         if header.HasField("error"):
             body = {"error": Error(header.error.code, header.error.reason)}
         else:
-            records = {entry.name: _read_record(entry, read) for entry in header.records}
+            records = {entry.name: read(entry) for entry in header.records}
             body = {"content": filled(RecordDict(), records)}
         message: Message = Message(metadata=metadata, **body)  # type: ignore[call-overload]
     except (DecodeError, TypeError, ValueError) as error:
@@ -187,9 +222,7 @@ def _rebuild(
     return message
 
 
-def _read_record(
-    entry: pb.Record, read: Callable[[int], bytes]
-) -> ArrayRecord | ConfigRecord | MetricRecord:
+def _read_record(entry: pb.Record, read: Callable[[int], bytes]) -> Record:
     if entry.kind == pb.Record.ARRAYS:
         arrays = {
             name: new_array(dtype, shape, stype, read(size))

@@ -22,7 +22,7 @@ from umbel.server.optimizers import build_server_optimizer
 from umbel.server.own_masks import OwnMasks
 from umbel.server.recipe import Recipe
 from umbel.server.roster import Roster
-from umbel.server.validation import WholeModels, check_values
+from umbel.server.validation import check_values, read_whole_model
 
 
 def new_run_id() -> int:
@@ -50,7 +50,6 @@ class Coordinator:
         self._optimizer = build_server_optimizer(recipe.strategy)
         self._optimizer_state: Tensors = {}
         self._last_job = 0
-        self._whole_models = WholeModels(layout)
         self._tickets: dict[int, Ticket] = {}
         self._downlink: Downlink | None = None
         self._feddip: FedDip | None = None
@@ -118,7 +117,7 @@ class Coordinator:
 
     def read_update(self, number: int, cid: int, reply: RecordDict, examples: int) -> Update:
         if self._downlink is None:
-            return Update(*self._whole_models.read(reply, self.model), examples)
+            return Update(*read_whole_model(reply, self.layout, self.model), examples)
         update = self._read_packed(number, cid, reply, examples)
         check_values(update.delta, update.buffers, self.layout, self.model)
         return update

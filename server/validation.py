@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from torch import Tensor
 
 from umbel.common import jobs
 from umbel.common.arrays import Tensors, to_tensors
 from umbel.common.errors import NonFiniteError, PayloadError
+from umbel.common.flower_internals import read_once
 from umbel.common.layout import Layout, Snapshot, all_finite, check_entries
 
 
@@ -40,30 +41,16 @@ def only_record(content: RecordDict, kind: type[jobs.RecordT]) -> jobs.RecordT:
     return jobs.record(content, jobs.name_of_only(content, kind), kind)
 
 
-class WholeModels:
-    """Reads replies that hold a state dict.
+def read_whole_model(content: RecordDict, layout: Layout, base: Snapshot) -> tuple[Tensor, Tensors]:
+    """The checked change of the weights, and the buffers, from a reply that holds a state dict."""
+    record = only_record(content, ArrayRecord)
 
-    The clients of a batched group may all reply with the very same bytes, which are read once.
-    """
-
-    # Larger models are not worth holding on to: groups of them are small.
-    _MOST_REMEMBERED = 2**21
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._last: tuple[Snapshot, dict[str, Array], tuple[Tensor, Tensors]] | None = None
-
-    def read(self, content: RecordDict, base: Snapshot) -> tuple[Tensor, Tensors]:
-        """The checked change of the weights, and the buffers."""
-        record = only_record(content, ArrayRecord)
-        arrays = dict(record.items())
-        if self._last is not None and self._last[0] is base and self._last[1] == arrays:
-            return self._last[2]
-        update = _difference(to_tensors(record), self._layout, base)
-        check_values(*update, self._layout, base)
-        if self._layout.size <= self._MOST_REMEMBERED:
-            self._last = base, arrays, update
+    def read() -> tuple[Tensor, Tensors]:
+        update = _difference(to_tensors(record), layout, base)
+        check_values(*update, layout, base)
         return update
+
+    return read_once(record, base, read)
 
 
 def _difference(tensors: Tensors, layout: Layout, base: Snapshot) -> tuple[Tensor, Tensors]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-from flwr.app import ArrayRecord, Message, MessageType
+from flwr.app import ArrayRecord, MessageType, RecordDict
 
 from umbel.client.app import client_app
 from umbel.client.job import Job, Trained
@@ -31,33 +31,30 @@ class CohortHost(Host):
 
     def answer(self, errands: Sequence[Errand]) -> list[Errand]:
         started, answers = time.perf_counter(), []
-        stacks: defaultdict[object, list[tuple[Message, Job]]] = defaultdict(list)
+        stacks: defaultdict[object, list[tuple[int, Job]]] = defaultdict(list)
+        seen: wire.Seen = {}
         with threads(self._worker.experiment.train.threads):
             for errand in errands:
-                message = errand.parcel.open(errand.cid, is_reply=False)
-                if (job := self._prepare(errand.cid, message)) is None:
+                if (job := self._prepare(errand.cid, *errand.parcel.content(seen))) is None:
                     answers += super().answer([errand])
                 else:
-                    stacks[job.mu, job.penalty, job.regrow].append((message, job))
+                    stacks[job.mu, job.penalty, job.regrow].append((errand.parcel.id, job))
             for stack in stacks.values():
                 stack.sort(key=lambda entry: -len(entry[1].plan.sizes))
                 results, mean = self._train([job for _, job in stack])
                 duration = (time.perf_counter() - started) / len(errands)
-                for (message, job), trained in zip(stack, results, strict=True):
-                    reply = Message(
-                        self._worker.finish(job, trained, duration, mean), reply_to=message
-                    )
-                    answers.append(
-                        Errand(job.cid, wire.pack(reply, int(message.metadata.message_id)))
-                    )
+                for (message_id, job), trained in zip(stack, results, strict=True):
+                    reply = self._worker.finish(job, trained, duration, mean)
+                    parcel = wire.pack_reply(MessageType.TRAIN, reply, message_id)
+                    answers.append(Errand(job.cid, parcel))
         return answers
 
-    def _prepare(self, cid: int, message: Message) -> Job | None:
+    def _prepare(self, cid: int, kind: str, content: RecordDict) -> Job | None:
         """None for a message that the ClientApp itself must answer."""
-        if message.metadata.message_type != MessageType.TRAIN:
+        if kind != MessageType.TRAIN:
             return None
         try:
-            job = self._worker.prepare(cid, message.content)
+            job = self._worker.prepare(cid, content)
         except (jobs.OutOfDateError, PayloadError):
             return None
         # Batch norm fails on a batch of one, and the ordinary loop reports that for this client.

@@ -22,7 +22,7 @@ class LazyGrid(BaseGrid):
         super().__init__(clients)
         self._group_size = group_size
         self._waiting: dict[int, Errand] = {}
-        self._answers: dict[int, Errand] = {}
+        self._answers: dict[int, tuple[Errand, wire.Seen]] = {}
 
     @abstractmethod
     def _work_on(self, message_id: int) -> list[Errand]:
@@ -33,11 +33,13 @@ class LazyGrid(BaseGrid):
 
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
         if (number := int(message_id)) not in self._answers:
-            self._answers |= {answer.parcel.id: answer for answer in self._work_on(number)}
-        if (answer := self._answers.pop(number, None)) is None:
+            seen: wire.Seen = {}
+            self._answers |= {answer.parcel.id: (answer, seen) for answer in self._work_on(number)}
+        if number not in self._answers:
             return None
+        answer, seen = self._answers.pop(number)
         self._traffic[answer.cid].up += wire.wire_size(answer.parcel.start)
-        return answer.parcel.open(answer.cid, is_reply=True)
+        return answer.parcel.open(answer.cid, is_reply=True, seen=seen)
 
     def cancel(self, message_id: str) -> None:
         self._waiting.pop(int(message_id), None)

@@ -1,16 +1,13 @@
 """The local Grid, with its clients' work spread over processes."""
 
-import gc
 import importlib
 import multiprocessing
-import os
-import signal
 import sys
-import threading
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from multiprocessing.queues import SimpleQueue
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Self
 
 import torch
@@ -18,9 +15,11 @@ import torch.multiprocessing  # Makes tensors cross to spawned processes as shar
 
 from umbel.common import wire
 from umbel.common.errors import RunError
+from umbel.simulation import pool_process
 from umbel.simulation.client_setup import Setup
-from umbel.simulation.host import Errand, Host
+from umbel.simulation.host import Errand
 from umbel.simulation.local_grid import LazyGrid
+from umbel.simulation.pool_process import Pipe
 
 
 def can_fork(device: torch.device) -> bool:
@@ -29,7 +28,11 @@ def can_fork(device: torch.device) -> bool:
 
 
 class PoolGrid(LazyGrid):
-    """A group's result depends on nothing in its process, so any number gives the same bits."""
+    """A group's result depends on nothing in its process, so any number gives the same bits.
+
+    It talks to the processes itself. An executor's threads would wait for the interpreter's lock,
+    and the processes for them, for milliseconds at each group.
+    """
 
     def __init__(
         self, setup: Setup, places: list[list[torch.device]], fork: bool, group_size: int = 1
@@ -38,29 +41,39 @@ class PoolGrid(LazyGrid):
         super().__init__(setup.experiment.partition.clients, group_size)
         # Enough to keep every process busy, and few enough that finished updates do not pile up.
         self._most_running = 2 * len(places)
-        self._running: dict[int, Future[list[Errand]]] = {}
+        # A group is known by the id of its first message.
+        self._running: dict[int, int] = {}
+        self._finished: dict[int, list[Errand] | Exception] = {}
+        self._loads: Counter[Pipe] = Counter()
+        self._processes: list[BaseProcess] = []
         if fork and setup.program is None:
             importlib.import_module("torch._dynamo")  # Or each process would, at its first step.
-        context = multiprocessing.get_context("fork" if fork else "spawn")
-        queue: SimpleQueue[list[torch.device]] = context.SimpleQueue()
+        context = (
+            multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
+        )
         for devices in places:
-            queue.put(devices)
-        self._pool = ProcessPoolExecutor(len(places), context, _start, (setup, queue))
-        # Forked processes start with the first task, which must precede any progress thread.
-        with _reporting_death():
-            self._pool.submit(int).result()
+            ours, theirs = context.Pipe()
+            process = context.Process(target=pool_process.serve, args=(setup, devices, theirs))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._loads[ours] = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._pool._processes.values():
+        for process in self._processes:
             process.kill()
-        self._pool.shutdown(cancel_futures=True)
+        for process, pipe in zip(self._processes, self._loads, strict=True):
+            process.join()
+            pipe.close()
 
     def cancel(self, message_id: str) -> None:
         super().cancel(message_id)
-        self._running.pop(int(message_id), None)
+        group = self._running.pop(int(message_id), None)
+        if group is not None and group not in self._running.values():
+            self._finished.pop(group, None)
 
     def _post(self, cid: int, parcel: wire.Parcel) -> None:
         super()._post(cid, parcel)
@@ -70,7 +83,7 @@ class PoolGrid(LazyGrid):
                 self._submit(next(iter(self._waiting)))
 
     def _has_room(self) -> bool:
-        return len(set(self._running.values())) < self._most_running
+        return self._loads.total() + len(self._finished) < self._most_running
 
     def _work_on(self, message_id: int) -> list[Errand]:
         with _reporting_death():
@@ -78,46 +91,34 @@ class PoolGrid(LazyGrid):
                 self._submit(message_id)
             while self._waiting and self._has_room():
                 self._submit(next(iter(self._waiting)))
-            if message_id not in self._running:
+            if (group := self._running.get(message_id)) is None:
                 return []
-            answers = self._running[message_id].result()
+            while group not in self._finished:
+                self._collect(group)
+        if isinstance(answers := self._finished.pop(group), Exception):
+            raise answers
         return [answer for answer in answers if self._running.pop(answer.parcel.id, None)]
 
     def _submit(self, first: int) -> None:
-        errands = self._take_group(first)
-        future = self._pool.submit(_answer, errands)
-        self._running |= {errand.parcel.id: future for errand in errands}
+        errands, pipe = self._take_group(first), min(self._loads, key=self._loads.__getitem__)
+        pipe.send(errands)
+        self._loads[pipe] += 1
+        self._running |= {errand.parcel.id: first for errand in errands}
+
+    def _collect(self, wanted: int) -> None:
+        ready = wait(list(self._loads))
+        for pipe in (pipe for pipe in self._loads if pipe in ready):
+            group, answers = pipe.recv()
+            self._loads[pipe] -= 1
+            if group in self._running.values():
+                self._finished[group] = answers
+            if group == wanted:
+                return
 
 
 @contextmanager
 def _reporting_death() -> Iterator[None]:
     try:
         yield
-    except BrokenExecutor:
+    except (EOFError, OSError):
         raise RunError("a worker process died, perhaps out of memory; try fewer workers") from None
-
-
-# In a worker process.
-_host: Host
-_thread: ThreadPoolExecutor
-
-
-def _start(setup: Setup, places: "SimpleQueue[list[torch.device]]") -> None:
-    global _host, _thread
-    gc.freeze()  # Collecting what was inherited would copy every page that it is on.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # OpenMP's threads belong to the thread that started them, and do not survive a fork.
-    _thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
-    _host = _thread.submit(setup.host, places.get()).result()
-
-
-def _answer(errands: list[Errand]) -> list[Errand]:
-    return _thread.submit(_host.answer, errands).result()
-
-
-def _exit_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
