@@ -14,6 +14,7 @@ from umbel.common import schema
 from umbel.common.datasets import load_data_set
 from umbel.common.errors import InputError
 from umbel.common.jobs import Briefing, OutOfDateError, Ticket
+from umbel.common.model_schema import Model
 from umbel.common.models import build_model, find_factory
 from umbel.common.partition import Partition
 
@@ -70,7 +71,7 @@ class Site:
             experiment, data, partition, model, self._devices, self._store, self.cancelled
         )
 
-    def _check_permitted(self, wanted: schema.Model) -> None:
+    def _check_permitted(self, wanted: Model) -> None:
         own = self._own_model
         if wanted.is_own_code and own is None:
             raise InputError(

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 SYSTEM_FOLDER = Path("/usr/share/datasets")
 # Torchvision's name for each set in the IDX format, and its training pixels' mean and deviation.
 _IDX_SETS = {
-    "mnist": ("MNIST", (33.318, 78.567)),
-    "fashion-mnist": ("FashionMNIST", (72.94, 90.021)),
+    "mnist": ("MNIST", ([33.318], [78.567])),
+    "fashion-mnist": ("FashionMNIST", ([72.94], [90.021])),
 }
 
 
@@ -40,8 +40,8 @@ class DataSet:
 
 
 def in_memory(train: Examples, test: Examples) -> DataSet:
-    shape = tuple(train.inputs.shape[1:])
-    if (test_shape := tuple(test.inputs.shape[1:])) != shape:
+    shape = train.input_shape
+    if (test_shape := test.input_shape) != shape:
         raise InputError(f"training inputs have shape {shape}, but test inputs have {test_shape}")
     classes = int(torch.cat([train.labels, test.labels]).max()) + 1
     return DataSet(shape, classes, lambda: train, lambda: train.labels, lambda: test)
@@ -118,6 +118,8 @@ def _digits() -> DataSet:
         raise InputError("data.source: digits comes with scikit-learn, which is not installed")
     path = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
     table = torch.from_numpy(np.loadtxt(path, delimiter=",", dtype=np.uint8))
-    everything = Examples(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].long(), (4.884, 6.017))
+    everything = Examples(
+        table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].long(), ([4.884], [6.017])
+    )
     rows = torch.arange(len(everything))
     return in_memory(everything.subset(rows[rows % 5 != 0]), everything.subset(rows[rows % 5 == 0]))

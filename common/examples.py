@@ -1,24 +1,28 @@
 """Labelled examples in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from umbel.common.data.stream import Inputs
 from umbel.common.errors import InputError
 
 Batch = tuple[Tensor, Tensor]
+# The means and the standard deviations to take out: one of each, or one for each channel.
+Moments = tuple[Sequence[float], Sequence[float]]
 
 
 @dataclass(frozen=True)
 class Examples:
     """Inputs and labels. Pixels stay bytes, a quarter of the size, until a batch needs them."""
 
-    inputs: Tensor
+    inputs: Inputs
     labels: Tensor
-    # The mean and standard deviation to take out, or None for inputs that are used as they are.
-    moments: tuple[float, float] | None = None
+    # None for inputs that are used as they are.
+    moments: Moments | None = None
 
     @classmethod
     def of_dataset(cls, dataset: Any) -> Self:
@@ -39,6 +43,10 @@ class Examples:
         return len(self.labels)
 
     @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.inputs.index_select(0, torch.arange(min(len(self), 1))).shape[1:])
+
+    @property
     def nbytes(self) -> int:
         return self.inputs.nbytes + self.labels.nbytes
 
@@ -53,6 +61,8 @@ class Examples:
         inputs = self.inputs.index_select(0, rows).to(device, non_blocking=True)
         labels = self.labels.index_select(0, rows).to(device, non_blocking=True)
         if self.moments is not None:
-            mean, deviation = self.moments
-            inputs = inputs.float().sub_(mean).div_(deviation)
+            inputs = inputs.float()
+            channels = inputs.unbind(1) if len(self.moments[0]) > 1 else [inputs]
+            for channel, mean, deviation in zip(channels, *self.moments, strict=True):
+                channel.sub_(mean).div_(deviation)
         return inputs.to(dtype) if inputs.is_floating_point() else inputs, labels

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.errors import InputError
-from umbel.common.schema import Experiment, Model
+from umbel.common.model_schema import Model
+from umbel.common.schema import Experiment
 from umbel.common.sections import Section, parse
 
 Table = dict[str, Any]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from umbel.common import schema
+from umbel.common import data_schema, schema
 from umbel.common.datasets import DataSet
 from umbel.common.errors import InputError
 from umbel.common.randomness import stream
@@ -55,17 +55,17 @@ class Partition:
         return Shares(np.arange(len(labels)), owners, self._clients)
 
 
-def deal(labels: Indices, settings: schema.Partition, rng: np.random.Generator) -> Indices:
+def deal(labels: Indices, settings: data_schema.Partition, rng: np.random.Generator) -> Indices:
     """The owner of each row, for rows that are already shuffled."""
     total, clients = len(labels), settings.clients
     _require(total, clients, 1, "clients")
     owners = np.arange(total) % clients
-    if isinstance(settings, schema.ShardPartition):
+    if isinstance(settings, data_schema.ShardPartition):
         _require(total, clients, settings.shards_per_client, "shards_per_client")
         shards = clients * settings.shards_per_client
         shard_owners = rng.permutation(shards) % clients
         owners[np.argsort(labels, kind="stable")] = shard_owners[np.arange(total) * shards // total]
-    elif isinstance(settings, schema.DirichletPartition):
+    elif isinstance(settings, data_schema.DirichletPartition):
         _require(total, clients, settings.min_examples, "min_examples")
         for label in np.unique(labels):
             rows = np.flatnonzero(labels == label)

@@ -2,22 +2,20 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     SerializeAsAny,
-    field_validator,
     model_validator,
 )
 
 from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
+from umbel.common.data_schema import Data, Partition
 from umbel.common.durations import to_milestones, to_steps
-from umbel.common.errors import suggest
+from umbel.common.model_schema import Model
 from umbel.common.sections import (
     BelowOne,
     Count,
@@ -28,9 +26,6 @@ from umbel.common.sections import (
     empty_table,
     key_error,
 )
-
-DATA_SETS = ("digits", "mnist", "fashion-mnist")
-MODELS = ("logistic", "mlp", "lenet5")
 
 
 def _duration(text: str) -> str:
@@ -51,84 +46,6 @@ def _milestones(text: str) -> str:
 
 Duration = Annotated[str, AfterValidator(_duration)]
 Length = Annotated[str, AfterValidator(_length)]
-
-
-class Data(Section):
-    source: str = "digits"
-    train_examples: Count | None = None
-
-    @field_validator("source")
-    @classmethod
-    def _check_source(cls, source: str) -> str:
-        if source not in DATA_SETS:
-            raise ValueError(f"'{source}' is not known; {suggest(source, DATA_SETS)}")
-        return source
-
-
-class Partition(Section):
-    chosen_by: ClassVar[str] = "scheme"
-    scheme: str
-    clients: Count = 4
-
-
-class IidPartition(Partition):
-    scheme: Literal["iid"] = "iid"
-
-
-class DirichletPartition(Partition):
-    scheme: Literal["dirichlet"] = "dirichlet"
-    alpha: Positive = 0.5
-    min_examples: Count = 2
-
-
-class ShardPartition(Partition):
-    scheme: Literal["shards"] = "shards"
-    shards_per_client: Count = 2
-
-
-class Model(Section):
-    model_config = ConfigDict(extra="allow")
-
-    name: str = "mlp"
-    initial_weights: str | None = None
-
-    @property
-    def is_own_code(self) -> bool:
-        return ":" in self.name
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """What the model's builder is called with, besides the shape of the data."""
-        return dict(self.model_extra or {})
-
-    @classmethod
-    def _takes_extra(cls, key: str, table: Mapping[str, Any]) -> bool:
-        name = str(table.get("name", "mlp"))
-        return name not in MODELS or (name == "mlp" and key == "hidden")
-
-    @classmethod
-    def _advice_on(cls, key: str) -> str:
-        if key == "hidden":
-            return 'it belongs to name = "mlp"'
-        return suggest(key, [*cls.model_fields, "hidden"])
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in_widths(cls, table: Any) -> Any:
-        if isinstance(table, dict) and table.get("name", "mlp") == "mlp":
-            return {"hidden": [200, 200], **table}
-        return table
-
-    @model_validator(mode="after")
-    def _check_model(self) -> Self:
-        if self.name not in MODELS and not self.is_own_code:
-            advice = suggest(self.name, [*MODELS, "my_module:build"])
-            raise key_error("name", f"'{self.name}' is not known; {advice}")
-        if self.name == "mlp":
-            widths = self.arguments["hidden"]
-            if not isinstance(widths, list) or any(type(n) is not int or n < 1 for n in widths):
-                raise key_error("hidden", f"should list widths, like [200, 200], not {widths!r}")
-        return self
 
 
 class Train(Section):

@@ -13,6 +13,7 @@ from torch import nn
 from umbel.common import schema
 from umbel.common.datasets import DataSet
 from umbel.common.errors import InputError
+from umbel.common.model_schema import Model
 from umbel.common.randomness import derive, seeded_torch
 
 # Called as build(input_shape, num_classes, **the other keys of [model]).
@@ -62,7 +63,7 @@ def _dense_layers(widths: Sequence[int], first_relu: int) -> dict[str, nn.Module
 _BUILT_IN: dict[str, ModelFactory] = {"logistic": logistic, "mlp": mlp, "lenet5": lenet5}
 
 
-def find_factory(settings: schema.Model, folder: Path) -> ModelFactory:
+def find_factory(settings: Model, folder: Path) -> ModelFactory:
     """A built-in model, or `module:function` from the folder, the working folder or the path."""
     if not settings.is_own_code:
         return _BUILT_IN[settings.name]

@@ -1,0 +1,76 @@
+"""What every kind of data file offers, so that one encoding can be agreed and then applied.
+
+A site opens its file as a Source and writes a report. Its Format turns all the reports into the
+features: plain JSON, stored with the run, with which any Source of that kind gives model inputs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.data.stream import Inputs
+from umbel.common.data_schema import Data
+
+Json = dict[str, Any]
+Indices = NDArray[np.int64]
+
+
+def fold(text: str) -> str:
+    """What is compared of a header, a label or a category: neither its case nor its spacing."""
+    return " ".join(text.split()).casefold()
+
+
+@dataclass(frozen=True)
+class Column:
+    """A value for each row, or NaN where it is missing."""
+
+    values: NDArray[np.float64]
+    # For text, the distinct values, which differ under `fold` too. `values` then indexes them.
+    names: list[str] | None = None
+
+
+class Source(Protocol):
+    """One file or folder. Every method raises InputError, naming it, for what is wrong with it."""
+
+    def __len__(self) -> int: ...
+
+    def labels(self) -> Column:
+        """Not called on rows that are only to be predicted."""
+
+    def groups(self, name: str) -> Column:
+        """A column to partition by."""
+
+    def place(self, row: int) -> str:
+        """Where the user finds a row: its line in a table, or its file in a folder."""
+
+    def report(self, rows: Indices) -> Json:
+        """What may leave the site about these rows' inputs. Never a row, and no labels."""
+
+    def inputs(self, features: Json) -> Inputs:
+        """All rows, encoded."""
+
+    def write(self, rows: Indices, stem: Path) -> Path:
+        """Save some rows as a file or folder of this kind, at `stem` plus any suffix."""
+
+
+class Format(Protocol):
+    """A module for one kind of Source."""
+
+    def open_source(self, path: Path, settings: Data) -> Source: ...
+
+    def agree(self, settings: Data, reports: Mapping[str, Json]) -> Json:
+        """The features, from each site's report. The keys are the sites' names, for messages.
+
+        `shape` is that of one input. `moments`, if there, holds the means and the deviations to
+        take out of each channel. A report comes from another machine, and may be malformed.
+        """
+
+    def declared(self, settings: Data) -> Json:
+        """The features from the experiment alone, or an InputError that says what it lacks."""
+
+    def describe(self, features: Json) -> list[str]:
+        """Lines that tell the user how the inputs were read."""

@@ -1,0 +1,50 @@
+"""Inputs that are read or expanded only when a batch asks for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+# Inputs up to this size are simply held in memory.
+_MOST_HELD_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Stands in for a tensor that would be too large, with the few of its methods that are used."""
+
+    # Gives the stacked inputs of some row numbers, on the CPU. It must survive pickling.
+    read: Callable[[Tensor], Tensor]
+    rows: Tensor
+    # Whether a row differs from one reading to the next, as under a random transform.
+    is_random: bool = False
+    nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return replace(self, rows=self.rows[rows.cpu()])
+
+    def to(self, device: torch.device) -> Self:
+        return self
+
+    def index_select(self, dim: int, rows: Tensor) -> Tensor:
+        return self.read(self.rows[rows.cpu()])
+
+
+Inputs = Tensor | Stream
+
+
+def held_if_small(read: Callable[[Tensor], Tensor], count: int) -> Inputs:
+    """All `count` rows as one tensor, or as a stream if they would take too much memory."""
+    rows = torch.arange(count)
+    first = read(rows[:1])
+    if first.nbytes * count > _MOST_HELD_BYTES:
+        return Stream(read, rows)
+    held = first.new_empty(count, *first.shape[1:])
+    for block in rows.split(max(2**24 // max(first.nbytes, 1), 1)):
+        held[block] = read(block)
+    return held
