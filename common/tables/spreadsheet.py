@@ -1,0 +1,13 @@
+"""Keeps users' text from running as a formula when a written file is opened in a spreadsheet."""
+
+import re
+
+# Matches a cell that `as_text` guarded. Group 1 is the cell's first character.
+GUARDED = r"^'([=+\-@])"
+_NUMBER = re.compile(r"[+-][\d.,]+([eE][+-]?\d+)?")
+
+
+def as_text(cell: str) -> str:
+    """The cell, behind an apostrophe if a spreadsheet would take it for a formula."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
