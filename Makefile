@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := cli client common server simulation
+PACKAGES := analysis cli client common server simulation
 
 .PHONY: demo test lint proto
 

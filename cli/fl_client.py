@@ -1,5 +1,6 @@
 """`fl-client`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from umbel.cli import frame
 from umbel.common.address import DEFAULT_ADDRESS, parse_address
 from umbel.common.errors import InputError
 from umbel.common.folders import check_writable
+from umbel.common.own_code import is_code
 
 app = frame.new_app()
 
@@ -19,9 +21,15 @@ def fl_client(
     server: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where flower-server listens.")
     ] = DEFAULT_ADDRESS,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="This site's own table, image folder or .npz file."),
+    ] = None,
     experiment: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A copy of the experiment, to permit its model code."),
+        typer.Option(
+            metavar="FILE", help="A copy of the experiment, to permit its code and paths."
+        ),
     ] = None,
     device: frame.Device = "auto",
     state: Annotated[
@@ -39,6 +47,8 @@ def fl_client(
         if not 0 <= cid < 2**31:
             raise InputError(f"--cid {cid} is out of range; ids run from 0")
         parse_address(server, insecure=insecure)
+        if data is not None and not is_code(data) and not os.path.exists(data):  # noqa: PTH110
+            raise InputError(f"--data {data} does not exist")
         if state is not None:
             check_writable(state, "--state")
 
@@ -53,8 +63,7 @@ def fl_client(
         from umbel.common.devices import resolve_devices
 
         store = FolderStore(state or default_state_folder())
-        site = Site(
-            resolve_devices(device), store, own, experiment.parent if experiment else Path()
-        )
-        client = client_app(site.worker)
+        code_folder = experiment.parent if experiment else Path()
+        site = Site(resolve_devices(device), store, own, code_folder, data=data)
+        client = client_app(site.worker, site.survey)
         connect(client, cid, server, insecure=insecure, wait_s=wait, cancelled=site.cancelled)

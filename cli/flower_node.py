@@ -24,6 +24,7 @@ def answer_roll_call(message: Message, context: Context) -> Message:
     return Message(RecordDict({jobs.UMBEL: ConfigRecord({**place})}), reply_to=message)
 
 
+@app.query("survey")
 @app.train()
 @app.evaluate()
 def work(message: Message, context: Context) -> Message:

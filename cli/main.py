@@ -1,13 +1,11 @@
 """`umbel`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
-from umbel.cli import frame
-from umbel.cli.app_folder import write_app_folder
+from umbel.cli import data_commands, frame
 from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
@@ -70,27 +68,6 @@ def _simulate_flower_app(
         run_guest(project)
 
 
-class _InitCommand(TyperCommand):
-    """Lets `--flower-app` stand without its folder, which Typer's options cannot."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args[-1:] == ["--flower-app"]:
-            args = [*args, "flower-app"]
-        return super().parse_args(ctx, args)
-
-
-@app.command(cls=_InitCommand)
-def init(
-    flower_app: Annotated[
-        Path | None,
-        typer.Option(metavar="[DIR]", help="Write a folder for `flwr run`. By default flower-app."),
-    ] = None,
-) -> None:
-    """Write the files to start from."""
-    with frame.command("Some files may be missing."):
-        if flower_app is None:
-            raise InputError("say what to write: umbel init --flower-app [DIR]")
-        write_app_folder(flower_app)
-        typer.echo(
-            f"Wrote {flower_app}. To run its experiment.toml, use `flwr run` in that folder."
-        )
+app.command(cls=data_commands.InitCommand)(data_commands.init)
+app.command()(data_commands.partition)
+app.command()(data_commands.predict)

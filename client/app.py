@@ -10,8 +10,11 @@ from umbel.client.worker import Worker
 from umbel.common import jobs
 
 
-def client_app(find_worker: Callable[[int, RecordDict], Worker]) -> ClientApp:
-    """The app, given a way to find the worker for a client id and a job."""
+def client_app(
+    find_worker: Callable[[int, RecordDict], Worker],
+    survey: Callable[[int, RecordDict], RecordDict] | None = None,
+) -> ClientApp:
+    """The app, given a way to find the worker for a client id and a job, and to answer a survey."""
 
     def handler(
         work: Callable[[Worker, int, RecordDict], RecordDict],
@@ -28,4 +31,11 @@ def client_app(find_worker: Callable[[int, RecordDict], Worker]) -> ClientApp:
     app = ClientApp()
     app.train()(handler(Worker.run))
     app.evaluate()(handler(Worker.evaluate))
+    if survey:
+
+        @app.query("survey")
+        def report(message: Message, context: Context) -> Message:
+            cid = int(context.node_config[jobs.CLIENT_ID])
+            return Message(survey(cid, message.content), reply_to=message)
+
     return app

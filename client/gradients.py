@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from umbel.common.arrays import Tensors
 from umbel.common.examples import Batch
+from umbel.common.task import Loss
 
 Objective = Callable[[Callable[[Tensor], Tensor], Batch], Tensor]
 # Fills `.grad` of the weights, and returns the batch's loss without any penalty.
 GradientRule = Callable[[nn.Module, Batch], Tensor]
 
 
-def cross_entropy(forward: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-    inputs, labels = batch
-    return nn.functional.cross_entropy(forward(inputs), labels)
+def supervised(loss: Loss) -> Objective:
+    return lambda forward, batch: loss(forward(batch[0]), batch[1])
 
 
 def autocast(inner: Objective, device: torch.device, dtype: torch.dtype) -> Objective:

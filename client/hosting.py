@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
 
-from umbel.common.errors import InputError, RunError, UndecodableError
+from umbel.common.errors import InputError, RunError, SiteDataError, UndecodableError
 from umbel.common.flower_internals import APP_RAISED, RUN_ID
 from umbel.common.jobs import CLIENT_ID, OUT_OF_DATE, UNDECODABLE, OutOfDateError
 
@@ -27,4 +27,6 @@ def answering_resends(message: Message, answer: Callable[[], Message]) -> Messag
 def failure_reply(message: Message, error: Exception) -> Message:
     ours = isinstance(error, InputError | RunError)
     reason = str(error) if ours else f"{type(error).__name__}: {error}"
+    if isinstance(error, SiteDataError):
+        reason = "its data cannot be used; the client's own output says why"
     return Message(Error(APP_RAISED, reason), reply_to=message)

@@ -26,6 +26,8 @@ class Job:
     regrow: bool
     # Seeds dropout, and any other randomness in the model or the upload's codec.
     seed: int
+    # With augmentation, the crop and flip of each row in the plan's order.
+    moves: Tensor | None = None
 
 
 @dataclass(frozen=True)

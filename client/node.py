@@ -33,7 +33,10 @@ def do_job(message: Message, context: Context) -> Message:
             site = _own_site(NodeSettings.read(context.node_config))
         return site.worker(cid, content, briefing)
 
-    return client_app(find_worker)(message, context)
+    def survey(cid: int, content: RecordDict) -> RecordDict:
+        return _own_site(NodeSettings.read(context.node_config)).survey(cid, content)
+
+    return client_app(find_worker, survey)(message, context)
 
 
 @lru_cache(maxsize=1)
@@ -47,6 +50,7 @@ def _own_site(settings: NodeSettings) -> Site:
         load_experiment(file, {}) if file else None,
         file.parent if file else Path(),
         option="experiment in --node-config",
+        data=str(settings.data) if settings.data else None,
     )
 
 

@@ -1,22 +1,28 @@
-"""A client's machine: what it permits, and the worker that it builds from the server's briefing."""
+"""A client's machine: its data, and the worker that it builds from the server's briefing."""
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from flwr.app import RecordDict
 
+from umbel.client.permissions import Permissions
 from umbel.client.state import StateStore
 from umbel.client.worker import Worker
-from umbel.common import schema
-from umbel.common.datasets import load_data_set
-from umbel.common.errors import InputError
+from umbel.common import jobs, schema
+from umbel.common.data.data_set import DataSet
+from umbel.common.data.encoding import Encoding
+from umbel.common.data.holding import Holding
+from umbel.common.data.loading import load_data
+from umbel.common.data.table_sets import reading_keys
+from umbel.common.data_schema import Data
+from umbel.common.errors import InputError, PayloadError, SiteDataError
 from umbel.common.jobs import Briefing, OutOfDateError, Ticket
-from umbel.common.model_schema import Model
 from umbel.common.models import build_model, find_factory
-from umbel.common.partition import Partition
+from umbel.common.problem import Problem
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +35,29 @@ class Site:
         own: schema.Experiment | None = None,
         code_folder: Path = Path(),
         option: str = "--experiment",
+        data: str | None = None,
     ) -> None:
-        """`own` is the site's copy of the experiment, which permits the code that it names.
+        """`own` is the site's copy of the experiment, which permits the code and paths it names.
 
-        `option` is how the site's owner gives that copy, for messages.
+        `option` is how the site's owner gives that copy, for messages. `data` is its own file.
         """
         self.cancelled = threading.Event()
-        self._devices, self._store = devices, store
-        self._code_folder, self._option = code_folder, option
-        self._own_model = own.model if own else None
+        self._devices, self._store, self._code_folder = devices, store, code_folder
+        self._permissions, self._data = Permissions(own, option), data
+        self._surveyed: tuple[Data, Holding] | None = None
         self._briefed: tuple[int, Worker] | None = None
+
+    def survey(self, cid: int, content: RecordDict) -> RecordDict:
+        """Report on the site's own file, or that it has none."""
+        if (briefing := Briefing.read(content)) is None:
+            raise PayloadError("the survey holds no experiment")
+        self._permissions.check_code(experiment := briefing.experiment())
+        if (file := self._own_file(cid)) is None:
+            return jobs.write_report(None)
+        settings = self._reading_keys(experiment)
+        with _kept_at_site():
+            self._surveyed = settings, Holding.open(file, settings, self._code_folder)
+            return jobs.write_report(self._surveyed[1].report(settings).model_dump_json())
 
     def worker(self, cid: int, content: RecordDict, earlier: Briefing | None = None) -> Worker:
         """The worker for a job, built anew only when the experiment has changed.
@@ -49,42 +68,63 @@ class Site:
         if self._briefed is None or self._briefed[0] != ticket.briefing:
             if (briefing := briefing or earlier) is None:
                 raise OutOfDateError
-            self._briefed = ticket.briefing, self._build(cid, briefing.experiment())
+            worker = self._build(cid, briefing.experiment(), briefing.encoding())
+            self._briefed = ticket.briefing, worker
         if briefing is not None:
             self._briefed[1].set_frozen(briefing.frozen)
         return self._briefed[1]
 
-    def _build(self, cid: int, experiment: schema.Experiment) -> Worker:
-        self._check_permitted(experiment.model)
-        data = load_data_set(experiment.data.source)
-        model = build_model(find_factory(experiment.model, self._code_folder), experiment, data)
-        partition = Partition(experiment, data)
+    def _build(self, cid: int, experiment: schema.Experiment, encoding: Encoding | None) -> Worker:
+        self._permissions.check_code(experiment)
+        if encoding and encoding.from_sites:
+            source, data = self._own_data(cid, experiment, encoding)
+        elif self._data:
+            raise InputError(
+                "the run shares out one source, so this client cannot bring its own data; "
+                'leave that out, or start the server with data.source = "sites"'
+            )
+        else:
+            experiment = self._permissions.with_own_paths(experiment)
+            source = experiment.data.source
+            data = load_data(experiment.data, self._code_folder, encoding)
+        problem = Problem.of(experiment, data, self._code_folder)
+        factory = find_factory(experiment.model, self._code_folder, pretrained=False)
+        model = build_model(factory, experiment, data)
         log.info(
             "Client %d holds %d examples of %s, and trains %s on %s",
             cid,
-            partition.train.sizes[cid],
-            experiment.data.source,
+            problem.partition.train.sizes[cid],
+            source,
             experiment.model.name,
             ", ".join(map(str, self._devices)),
         )
-        return Worker(
-            experiment, data, partition, model, self._devices, self._store, self.cancelled
-        )
+        return Worker(problem, model, self._devices, self._store, self.cancelled)
 
-    def _check_permitted(self, wanted: Model) -> None:
-        own = self._own_model
-        if wanted.is_own_code and own is None:
-            raise InputError(
-                f"the server asks for the model code {wanted.name!r}, and a client imports nothing "
-                f"on a server's word; pass {self._option} with a file that names it"
-            )
-        # The arguments count too: the builder may well open a path that one of them names.
-        if (
-            wanted.is_own_code
-            and own
-            and (own.name, own.arguments) != (wanted.name, wanted.arguments)
-        ):
-            raise InputError(
-                f"the server asks for the model {wanted.name!r} with {wanted.arguments}, "
-                f"but {self._option} permits {own.name!r} with {own.arguments}"
-            )
+    def _own_file(self, cid: int) -> str | None:
+        listed = (own.data.sites if (own := self._permissions.own) else None) or []
+        return self._data or (listed[cid] if cid < len(listed) else None)
+
+    def _reading_keys(self, experiment: schema.Experiment) -> Data:
+        return reading_keys(self._permissions.reading_keys(experiment.data))
+
+    def _own_data(
+        self, cid: int, experiment: schema.Experiment, encoding: Encoding
+    ) -> tuple[str, DataSet]:
+        if (file := self._own_file(cid)) is None:
+            raise InputError("each client of this run brings its own data; pass --data")
+        settings, surveyed, self._surveyed = self._reading_keys(experiment), self._surveyed, None
+        with _kept_at_site():
+            if surveyed and surveyed[0] == settings:
+                holding = surveyed[1]
+            else:
+                holding = Holding.open(file, settings, self._code_folder)
+            examples = holding.examples(encoding)
+        return file, DataSet.of_sites(encoding, experiment.partition.clients, {cid: examples}, None)
+
+
+@contextmanager
+def _kept_at_site() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise SiteDataError(str(error)) from error

@@ -14,6 +14,7 @@ from umbel.client.optimizers import build_optimizer, optimizer_state
 from umbel.client.schedules import Plateau
 from umbel.common import schema
 from umbel.common.arrays import Tensors
+from umbel.common.augmentation import moved
 from umbel.common.compression_schema import FedDip, SubFedAvg
 from umbel.common.evaluation import placement
 from umbel.common.examples import Batch, Examples
@@ -21,6 +22,7 @@ from umbel.common.layout import Layout
 from umbel.common.masks import prunable_names
 from umbel.common.randomness import seeded_torch
 from umbel.common.storage import Tree
+from umbel.common.task import Task
 
 
 class CancelledError(Exception):
@@ -44,12 +46,13 @@ class Trainer:
     def __init__(
         self,
         experiment: schema.Experiment,
+        task: Task,
         model: nn.Module,
         devices: Sequence[torch.device],
         cancelled: threading.Event | None = None,
     ) -> None:
         self._settings, self._schedule = experiment.train, experiment.schedule
-        self._pruning = experiment.pruning
+        self._pruning, self._task = experiment.pruning, task.on(devices[0])
         self._model = model.to(devices[0])
         self._layout = Layout.of_module(model)
         self._weights: dict[str, Tensor] = {
@@ -80,8 +83,7 @@ class Trainer:
             # After the step, where neither momentum nor noise can undo it.
             gradients.apply_masks(self._weights, {} if job.regrow else masks)
 
-        order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
-        batches = (examples.batch(rows, self._device, self._dtype) for rows in order.split(sizes))
+        sizes, batches = job.plan.sizes, self._batches(job, examples)
         losses: list[Tensor] = []
         epoch_start, after_first_epoch = 0, None
         optimizer.zero_grad()
@@ -109,6 +111,13 @@ class Trainer:
             model, _mean_from(job.plan.scored_from, losses, sizes), state, after_first_epoch
         )
 
+    def _batches(self, job: Job, examples: Examples) -> Iterator[Batch]:
+        order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
+        moves = None if job.moves is None else job.moves.to(self._device).split(sizes)
+        for index, rows in enumerate(order.split(sizes)):
+            inputs, labels = examples.batch(rows, self._device, self._dtype)
+            yield inputs if moves is None else moved(inputs, moves[index]), labels
+
     def _rule(
         self,
         job: Job,
@@ -116,7 +125,7 @@ class Trainer:
         scaler: torch.amp.GradScaler,
         optimizer: torch.optim.Optimizer,
     ) -> GradientRule:
-        objective: gradients.Objective = gradients.cross_entropy
+        objective = gradients.supervised(self._task.loss)
         if (precision := self._settings.precision) != "float32":
             objective = gradients.autocast(objective, self._device, getattr(torch, precision))
         rule = gradients.backprop(objective, scaler, optimizer)

@@ -17,18 +17,18 @@ from umbel.client.link import Download, Link
 from umbel.client.schedules import round_rates
 from umbel.client.state import StateStore
 from umbel.client.training import Trainer
-from umbel.common import jobs, schema
+from umbel.common import jobs
 from umbel.common.arrays import to_record, to_tensors
+from umbel.common.augmentation import draw_moves
 from umbel.common.compression_schema import SubFedAvg
-from umbel.common.datasets import DataSet
 from umbel.common.devices import has_room, threads
-from umbel.common.evaluation import evaluate
+from umbel.common.evaluation import Score, evaluate
 from umbel.common.examples import Examples
 from umbel.common.flower_internals import filled
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Layout, Snapshot, check_entries, copy_into
 from umbel.common.masks import Mask, masked
-from umbel.common.partition import Partition
+from umbel.common.problem import Problem
 from umbel.common.randomness import derive, stream
 
 
@@ -37,20 +37,18 @@ class Worker:
 
     def __init__(
         self,
-        experiment: schema.Experiment,
-        data: DataSet,
-        partition: Partition,
+        problem: Problem,
         model: nn.Module,
         devices: Sequence[torch.device],
         store: StateStore,
         cancelled: threading.Event | None = None,
     ) -> None:
-        self.experiment, self.data, self.model = experiment, data, model
+        self.problem, self.model = problem, model
+        self.experiment = experiment = problem.experiment
         self.layout = Layout.of_module(model)
-        self.partition = partition
         initial = self.layout.snapshot(model.state_dict()).weights.cpu()
         self._link = Link(self.layout, experiment.compression.up, initial)
-        self._trainer = Trainer(experiment, model, devices, cancelled)
+        self._trainer = Trainer(experiment, problem.task, model, devices, cancelled)
         self._device, self._store = devices[0], store
         self.has_batch_norm = any(
             isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()
@@ -75,11 +73,14 @@ class Worker:
         experiment, ticket = self.experiment, Ticket.read(content)
         config = jobs.record(content, jobs.CONFIG, ConfigRecord)
         round_number = int(jobs.number(config, jobs.ROUND))
-        rows = self.partition.train[cid]
+        rows = self.problem.partition.train[cid]
         if isinstance(experiment.pruning, SubFedAvg):
             rows = rows[: sub_fedavg.training_count(len(rows), experiment.pruning)]
         rng = stream(experiment.seed, "batches", round_number, cid)
         plan = plan_batches(len(rows), experiment.train, rng, batch_norm=self.has_batch_norm)
+        moves = None
+        if kinds := experiment.train.augment:
+            moves = draw_moves(len(plan.order), kinds, self.problem.data.input_shape, rng)
         return Job(
             cid=cid,
             ticket=ticket,
@@ -91,6 +92,7 @@ class Worker:
             penalty=jobs.number(config, jobs.PENALTY, default=0.0),
             regrow=bool(config.get(jobs.REGROW)),
             seed=derive(experiment.seed, "dropout", round_number, cid),
+            moves=moves,
         )
 
     def train(self, job: Job) -> Trained:
@@ -128,7 +130,7 @@ class Worker:
         with threads(self.experiment.train.threads):
             download = self._receive(cid, content)
             self.layout.load(self.model, download.model)
-            if settings.clients:
+            if self.problem.is_scored_by_clients:
                 reply[jobs.METRICS] = self._score("test", cid, "client")
             if settings.train:
                 reply[jobs.ON_TRAINING_DATA] = self._score("train", cid, "global_train")
@@ -151,18 +153,23 @@ class Worker:
         def accuracy_with(mask: torch.Tensor) -> float:
             self.layout.load(self.model, Snapshot(masked(weights, mask), model.buffers))
             held_out = share.subset(torch.arange(len(job.rows), len(share)))
-            return evaluate(self.model, held_out, self.experiment.evaluation.batch_size).accuracy
+            return self._evaluate(held_out).figures.get("accuracy", 0.0)
 
         mask = job.download.mask
         return sub_fedavg.next_mask(settings, self.layout, mask, early, weights, accuracy_with)
 
     def _score(self, part: Literal["train", "test"], cid: int, prefix: str) -> MetricRecord:
-        score = evaluate(self.model, self._share(part, cid), self.experiment.evaluation.batch_size)
-        return MetricRecord({jobs.EXAMPLES: score.examples, **score.named(prefix)})
+        score = self._evaluate(self._share(part, cid))
+        return MetricRecord({jobs.EXAMPLES: score.examples, **score.named(prefix), **score.tallies})
+
+    def _evaluate(self, examples: Examples) -> Score:
+        batch_size = self.experiment.evaluation.batch_size
+        return evaluate(self.model, examples, batch_size, self.problem.task)
 
     def _load_share(self, part: Literal["train", "test"], cid: int) -> Examples:
+        data, partition = self.problem.data, self.problem.partition
         if part == "train":
-            share = self.data.train().subset(self.partition.train[cid])
+            share = data.train().subset(partition.train[cid])
         else:
-            share = self.data.test().subset(self.partition.test[cid])
+            share = data.held_out().subset(partition.test[cid])
         return share.to(self._device) if has_room(self._device, share.nbytes) else share

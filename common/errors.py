@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A file, key or argument is wrong. The message names it and the remedy. Exit status 2."""
 
 
+class SiteDataError(InputError):
+    """A site's own data is at fault. The message may quote a cell, so it stays at the site."""
+
+
 class RunError(RuntimeError):
     """A run that started could not go on. Exit status 1."""
 

@@ -1,14 +1,13 @@
-"""Labelled examples in memory."""
+"""Labelled examples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from umbel.common.data.stream import Inputs
-from umbel.common.errors import InputError
+from umbel.common.data.stream import Inputs, Stream, joined
 
 Batch = tuple[Tensor, Tensor]
 # The means and the standard deviations to take out: one of each, or one for each channel.
@@ -17,7 +16,7 @@ Moments = tuple[Sequence[float], Sequence[float]]
 
 @dataclass(frozen=True)
 class Examples:
-    """Inputs and labels. Pixels stay bytes, a quarter of the size, until a batch needs them."""
+    """Inputs, and class indices or numbers. Pixels stay bytes until a batch needs them."""
 
     inputs: Inputs
     labels: Tensor
@@ -25,26 +24,15 @@ class Examples:
     moments: Moments | None = None
 
     @classmethod
-    def of_dataset(cls, dataset: Any) -> Self:
-        """Read a torch Dataset, or any sequence, of (input, class index) pairs."""
-        pairs = [dataset[row] for row in range(len(dataset))]
-        try:
-            inputs = torch.stack([torch.as_tensor(value) for value, _ in pairs])
-            labels = torch.stack([torch.as_tensor(label).reshape(()) for _, label in pairs])
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"a data set must hold (input, class index) pairs: {error}") from None
-        if (labels != labels.long()).any() or (labels < 0).any():
-            raise InputError("a data set's labels must be class indices, counted from 0")
-        if len(rows := (~inputs.isfinite()).reshape(len(inputs), -1).any(1).nonzero()):
-            raise InputError(f"row {int(rows[0])} of a data set holds NaN or infinity")
-        return cls(inputs, labels.long())
+    def none(cls, input_shape: tuple[int, ...]) -> Self:
+        return cls(torch.empty(0, *input_shape), torch.empty(0, dtype=torch.int64))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        return tuple(self.inputs.index_select(0, torch.arange(min(len(self), 1))).shape[1:])
+    def is_random(self) -> bool:
+        return isinstance(self.inputs, Stream) and self.inputs.is_random
 
     @property
     def nbytes(self) -> int:
@@ -66,3 +54,11 @@ class Examples:
             for channel, mean, deviation in zip(channels, *self.moments, strict=True):
                 channel.sub_(mean).div_(deviation)
         return inputs.to(dtype) if inputs.is_floating_point() else inputs, labels
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    filled = [part for part in parts if len(part)] or parts[:1]
+    if len(filled) == 1:
+        return filled[0]
+    labels = torch.cat([part.labels for part in filled])
+    return Examples(joined([part.inputs for part in filled]), labels, filled[0].moments)

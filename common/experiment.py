@@ -2,13 +2,13 @@
 
 import codecs
 import copy
-import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from umbel.common.errors import InputError
+from umbel.common.experiment_paths import anchor_paths
 from umbel.common.model_schema import Model
 from umbel.common.schema import Experiment
 from umbel.common.sections import Section, parse
@@ -20,18 +20,22 @@ def load_experiment(source: Path | Mapping[str, Any] | None, changes: Table) -> 
     """Read a file, a table or (for None) the demo, then apply changes given by dotted key."""
     if isinstance(source, Path):
         table, origin = read_toml(source), str(source)
-        _anchor_paths(table, source.parent)
+        anchor_paths(table, source.parent)
     else:
         table, origin = copy.deepcopy(dict(source or {})), "experiment"
+    apply_changes(table, changes)
+    anchor_paths(table, Path.cwd())
+    if changes:
+        origin = f"{origin} with --set" if isinstance(source, Path) else "--set"
+    return parse(Experiment, table, origin)
+
+
+def apply_changes(table: Table, changes: Table) -> None:
     # A change of kind comes first, as it clears keys that the other changes may set again.
     for key in sorted(
         changes, key=lambda key: not key.endswith((".name", ".scheme", ".codec", ".method"))
     ):
         _change(table, key, changes[key])
-    _anchor_paths(table, Path.cwd())
-    if changes:
-        origin = f"{origin} with --set" if isinstance(source, Path) else "--set"
-    return parse(Experiment, table, origin)
 
 
 def parse_changes(assignments: Iterable[str]) -> Table:
@@ -83,12 +87,6 @@ def _syntax_hint(text: str) -> str:
     if "\u00a0" in text:
         return "; the file has no-break spaces, and TOML needs ordinary ones"
     return ""
-
-
-def _anchor_paths(table: Table, folder: Path) -> None:
-    model = table.get("model")
-    if isinstance(model, dict) and isinstance(path := model.get("initial_weights"), str):
-        model["initial_weights"] = str((folder / os.path.expanduser(path)).resolve())  # noqa: PTH111  Never raises.
 
 
 def _change(table: Table, dotted_key: str, value: Any) -> None:

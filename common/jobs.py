@@ -8,7 +8,10 @@ from typing import NamedTuple, Self, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from umbel.common.data.encoding import Encoding
+from umbel.common.data_schema import IMAGE_SETS
 from umbel.common.errors import PayloadError
+from umbel.common.experiment_paths import hide_paths
 from umbel.common.flower_internals import filled
 from umbel.common.schema import Experiment
 from umbel.common.sections import parse
@@ -29,7 +32,10 @@ OUT_OF_DATE = 100
 # The error code of a client that needs a lattice download again, with more bits.
 UNDECODABLE = 101
 
-_BRIEFING, _FROZEN = "umbel.briefing", "umbel.frozen"
+# The type of the message that asks a client about its own data.
+SURVEY = "query.survey"
+
+_BRIEFING, _FROZEN, _REPORT = "umbel.briefing", "umbel.frozen", "umbel.report"
 
 RecordT = TypeVar("RecordT", ArrayRecord, ConfigRecord, MetricRecord)
 
@@ -69,6 +75,16 @@ def receipt(reply: RecordDict) -> ConfigRecord:
     return record(reply, UMBEL, ConfigRecord)
 
 
+def write_report(text: str | None) -> RecordDict:
+    """The answer to a survey. None says that the client has no data of its own."""
+    return RecordDict({_REPORT: ConfigRecord({} if text is None else {"json": text})})
+
+
+def read_report(reply: RecordDict) -> str | None:
+    text = record(reply, _REPORT, ConfigRecord).get("json")
+    return None if text is None else str(text)
+
+
 class Ticket(NamedTuple):
     """Places a job in its run."""
 
@@ -98,17 +114,19 @@ class Ticket(NamedTuple):
 
 @dataclass(frozen=True)
 class Briefing:
-    """What a client is told once: the experiment, and the parameters that never change."""
+    """What a client is told once: the experiment, the encoding, and the frozen parameters."""
 
     text: str
     frozen: ArrayRecord
 
     @classmethod
-    def of(cls, experiment: Experiment, frozen: ArrayRecord) -> Self:
+    def of(cls, experiment: Experiment, encoding: Encoding | None, frozen: ArrayRecord) -> Self:
         table = experiment.table()
         # Clients need neither the server's paths nor how it runs.
-        table["model"].pop("initial_weights", None)
+        hide_paths(table)
         del table["simulation"], table["checkpoint"], table["deployment"]
+        if encoding and experiment.data.source not in IMAGE_SETS:
+            table["encoding"] = encoding.for_clients()
         return cls(json.dumps(table, separators=(",", ":"), default=str), frozen)
 
     @cached_property
@@ -117,7 +135,12 @@ class Briefing:
         return zlib.crc32(self.text.encode()) | 2**31
 
     def experiment(self) -> Experiment:
-        return parse(Experiment, json.loads(self.text), "the server's experiment")
+        table = {key: value for key, value in json.loads(self.text).items() if key != "encoding"}
+        return parse(Experiment, table, "the server's experiment")
+
+    def encoding(self) -> Encoding | None:
+        table = json.loads(self.text).get("encoding")
+        return None if table is None else parse(Encoding, table, "the server's encoding")
 
     def write(self, content: RecordDict) -> None:
         content[_BRIEFING] = ConfigRecord({"experiment": self.text})

@@ -14,6 +14,7 @@ from umbel.common.folders import check_writable
 @dataclass(frozen=True)
 class NodeSettings:
     experiment: Path | None
+    data: Path | None
     data_folder: Path | None
     state: Path | None
     device: str
@@ -26,11 +27,13 @@ class NodeSettings:
             return Path(str(config[key])).expanduser() if config.get(key) else None
 
         device = str(config.get("device", "auto"))
-        return cls(path("experiment"), path("data-folder"), path("state"), device)
+        return cls(path("experiment"), path("data"), path("data-folder"), path("state"), device)
 
     def check(self) -> None:
         if self.experiment:
             load_experiment(self.experiment, {})
+        if self.data and not self.data.exists():
+            raise InputError(f"--node-config: data {self.data} does not exist")
         if self.data_folder and not self.data_folder.is_dir():
             raise InputError(f"--node-config: data-folder {self.data_folder} is not a folder")
         if self.state:

@@ -1,98 +1,128 @@
-"""Dealing a data set's rows out to clients. Every row goes to exactly one."""
+"""Who holds which rows."""
 
-from functools import cached_property
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from umbel.common import data_schema, schema
-from umbel.common.datasets import DataSet
+from umbel.common.arrays import raw_bytes
+from umbel.common.data.data_set import DataSet
+from umbel.common.data.source import Indices
+from umbel.common.data_schema import ColumnPartition, SavedPartition
+from umbel.common.dealing import deal, in_proportion
 from umbel.common.errors import InputError
 from umbel.common.randomness import stream
+from umbel.common.schema import Experiment
+from umbel.common.storage import load_tree, save_tree
 
-Indices = NDArray[np.int64]
+PARTITION_FILE = "partition.safetensors"
+# A quantity is cut into this many ranges of equal size, which stand in for classes.
+RANGES = 10
 
 
 class Shares:
     """The rows of each client, in two arrays, so that an idle client costs one integer."""
 
-    def __init__(self, rows: Indices, owners: Indices, clients: int) -> None:
-        self._rows = rows[np.argsort(owners, kind="stable")]
-        self.sizes = np.bincount(owners, minlength=clients)
-        self._ends = self.sizes.cumsum()
+    def __init__(self, rows: Indices, sizes: Indices) -> None:
+        self.rows, self.sizes, self._ends = rows, sizes, sizes.cumsum()
+
+    @classmethod
+    def of_owners(cls, rows: Indices, owners: Indices, clients: int) -> Self:
+        return cls(rows[np.argsort(owners, kind="stable")], np.bincount(owners, minlength=clients))
 
     def __getitem__(self, cid: int) -> Tensor:
-        return torch.from_numpy(self._rows[self._ends[cid] - self.sizes[cid] : self._ends[cid]])
+        return torch.from_numpy(self.rows[self._ends[cid] - self.sizes[cid] : self._ends[cid]])
+
+    def holdings(self, labels: Indices, classes: int) -> Indices:
+        """How many examples of each class each client has."""
+        cells = np.repeat(np.arange(len(self.sizes)), self.sizes) * classes + labels[self.rows]
+        return np.bincount(cells, minlength=len(self.sizes) * classes).reshape(-1, classes)
 
 
+@dataclass(frozen=True)
 class Partition:
-    """Who holds which training rows, and which test rows have each client's mix of labels."""
+    train: Shares
+    # Rows of the held-out examples, with each client's own mix of labels.
+    test: Shares
 
-    def __init__(self, experiment: schema.Experiment, data: DataSet) -> None:
-        self._data, self._seed = data, experiment.seed
-        self._clients = experiment.partition.clients
-        labels = data.train_labels().numpy()
+    @classmethod
+    def of(cls, experiment: Experiment, data: DataSet) -> Self:
+        if data.sizes is not None:
+            return cls(*(Shares(np.arange(sum(sizes)), np.array(sizes)) for sizes in data.sizes))
+        if isinstance(experiment.partition, SavedPartition):
+            return cls._load(experiment.partition, data)
+        return cls._draw(experiment, data)
+
+    def save(self, folder: Path, data: DataSet) -> None:
+        parts = {
+            name: {"rows": torch.from_numpy(shares.rows), "sizes": torch.from_numpy(shares.sizes)}
+            for name, shares in (("train", self.train), ("test", self.test))
+        }
+        save_tree(folder / PARTITION_FILE, parts | {"labels": _checksum(data)})
+
+    @classmethod
+    def _load(cls, settings: SavedPartition, data: DataSet) -> Self:
+        path = Path(settings.path)
+        saved = load_tree(path / PARTITION_FILE if path.is_dir() else path)
+        if saved.get("labels") != _checksum(data):
+            raise InputError(f"partition.path: {path} is not a partition of this data")
+        if (clients := len(saved["train"]["sizes"])) != settings.clients:
+            raise InputError(f"partition.clients: set it to {clients}, as in {path}")
+        parts = (saved["train"], saved["test"])
+        return cls(*(Shares(part["rows"].numpy(), part["sizes"].numpy()) for part in parts))
+
+    @classmethod
+    def _draw(cls, experiment: Experiment, data: DataSet) -> Self:
+        settings, clients = experiment.partition, experiment.partition.clients
+        labels, test_labels = classes_of(data)
         wanted = experiment.data.train_examples
         if wanted is not None and wanted > len(labels):
             raise InputError(f"data.train_examples: {wanted} is more than all {len(labels)}")
-        rng = stream(self._seed, "partition")
+        rng = stream(experiment.seed, "partition")
         rows = rng.permutation(len(labels))[:wanted]
-        self._labels = labels[rows]
-        self._owners = deal(self._labels, experiment.partition, rng)
-        self.train = Shares(rows, self._owners, self._clients)
+        groups = None
+        if isinstance(settings, ColumnPartition) and data.groups:
+            groups = data.groups(settings.column)
+        owners = deal((labels if groups is None else groups[0])[rows], settings, rng)
 
-    @cached_property
-    def test(self) -> Shares:
-        labels = self._data.test().labels.numpy()
-        rng = stream(self._seed, "test partition")
-        owners = rng.integers(self._clients, size=len(labels))
-        for label in np.unique(self._labels):
-            rows = rng.permutation(np.flatnonzero(labels == label))
-            holdings = np.bincount(self._owners[self._labels == label], minlength=self._clients)
-            owners[rows] = _in_proportion(len(rows), holdings)
-        return Shares(np.arange(len(labels)), owners, self._clients)
-
-
-def deal(labels: Indices, settings: data_schema.Partition, rng: np.random.Generator) -> Indices:
-    """The owner of each row, for rows that are already shuffled."""
-    total, clients = len(labels), settings.clients
-    _require(total, clients, 1, "clients")
-    owners = np.arange(total) % clients
-    if isinstance(settings, data_schema.ShardPartition):
-        _require(total, clients, settings.shards_per_client, "shards_per_client")
-        shards = clients * settings.shards_per_client
-        shard_owners = rng.permutation(shards) % clients
-        owners[np.argsort(labels, kind="stable")] = shard_owners[np.arange(total) * shards // total]
-    elif isinstance(settings, data_schema.DirichletPartition):
-        _require(total, clients, settings.min_examples, "min_examples")
+        rng, labels = stream(experiment.seed, "test partition"), labels[rows]
+        test_owners = rng.integers(clients, size=len(test_labels))
         for label in np.unique(labels):
-            rows = np.flatnonzero(labels == label)
-            shares = rng.dirichlet(np.full(clients, settings.alpha))
-            owners[rows] = _in_proportion(len(rows), shares)
-        _top_up(owners, clients, settings.min_examples, rng)
-    return owners
+            tested = rng.permutation(np.flatnonzero(test_labels == label))
+            holdings = np.bincount(owners[labels == label], minlength=clients)
+            test_owners[tested] = in_proportion(len(tested), holdings)
+        if groups is not None:
+            # A test row goes where the training rows with its value went.
+            values, firsts = np.unique(groups[0][rows], return_index=True)
+            known = np.isin(groups[1], values)
+            test_owners[known] = owners[firsts][np.searchsorted(values, groups[1][known])]
+        test = Shares.of_owners(np.arange(len(test_labels)), test_owners, clients)
+        return cls(Shares.of_owners(rows, owners, clients), test)
 
 
-def _require(total: int, clients: int, each: int, key: str) -> None:
-    if clients * each > total:
-        raise InputError(
-            f"partition.{key}: {clients} clients need {clients * each} training examples, "
-            f"and there are {total}; lower it"
-        )
+def classes_of(data: DataSet) -> tuple[Indices, Indices]:
+    """The class, or the range, of each training row and each held-out row."""
+    train, test = data.train_labels().numpy(), data.held_out().labels.numpy()
+    if data.encoding.target.classes is not None:
+        return train, test
+    edges = np.quantile(train, np.arange(1, RANGES) / RANGES)
+    return np.searchsorted(edges, train), np.searchsorted(edges, test)
 
 
-def _in_proportion(count: int, shares: NDArray[np.float64] | Indices) -> Indices:
-    cumulative = np.cumsum(shares)
-    ends = np.rint(cumulative / cumulative[-1] * count).astype(np.int64)
-    return np.repeat(np.arange(len(shares)), np.diff(ends, prepend=0))
+def measured_skew(holdings: Indices) -> float:
+    """The mean total variation between two clients' label mixes: 0 if alike, 1 if disjoint."""
+    mixes: NDArray[np.float64] = holdings / holdings.sum(1, keepdims=True)
+    if (clients := len(mixes)) < 2:
+        return 0.0
+    # In sorted order, each value is the larger of as many pairs as there are values before it.
+    gaps = (2 * np.arange(clients) - clients + 1) @ np.sort(mixes, axis=0)
+    return float(gaps.sum()) / (clients * (clients - 1))
 
 
-def _top_up(owners: Indices, clients: int, least: int, rng: np.random.Generator) -> None:
-    """Move spare rows to clients with too few. Drawing again might never end for a small alpha."""
-    sizes = np.bincount(owners, minlength=clients)
-    needy = np.repeat(np.arange(clients), np.maximum(least - sizes, 0))
-    by_owner = np.argsort(owners, kind="stable")
-    place_in_share = np.arange(len(owners)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    owners[rng.choice(by_owner[place_in_share >= least], len(needy), replace=False)] = needy
+def _checksum(data: DataSet) -> int:
+    return zlib.crc32(raw_bytes(data.held_out().labels), zlib.crc32(raw_bytes(data.train_labels())))

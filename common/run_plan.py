@@ -55,7 +55,7 @@ def plan_run(
         check_unused(out)
         if resume:
             log.warning("%s holds no run yet, so this one starts from the beginning", out)
-    return RunPlan(experiment, _code_folder(source), out, resuming)
+    return RunPlan(experiment, code_folder_of(source), out, resuming)
 
 
 def workers_change(workers: int | None) -> Table:
@@ -86,7 +86,7 @@ def check_unused(out: Path) -> None:
         raise InputError(f"{out} already exists and is not an empty folder; choose another --out")
 
 
-def _code_folder(source: Path | Mapping[str, Any] | None) -> Path:
+def code_folder_of(source: Path | Mapping[str, Any] | None) -> Path:
     """Beside the file. A run folder's copy of the file remembers where the original was."""
     if not isinstance(source, Path):
         return Path()

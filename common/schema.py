@@ -9,13 +9,17 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
 
 from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
-from umbel.common.data_schema import Data, Partition
+from umbel.common.data_schema import SITES, Data, IidPartition, Partition
 from umbel.common.durations import to_milestones, to_steps
 from umbel.common.model_schema import Model
+from umbel.common.own_code import is_code
 from umbel.common.sections import (
     BelowOne,
     Count,
@@ -64,6 +68,27 @@ class Train(Section):
     keep_optimizer: bool = False
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    loss: str | None = None
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
+    augment: list[Literal["crop", "flip"]] | None = None
+
+    @field_validator("class_weights", mode="wrap")
+    @classmethod
+    def _word_both_forms(cls, weights: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(weights)
+        except ValidationError:
+            raise ValueError(
+                f'should be "balanced", or a table like {{yes = 5.0}}, not {weights!r}'
+            ) from None
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        if self.loss is not None and not is_code(self.loss):
+            raise key_error("loss", f"should name a function, like my_model:loss, not {self.loss}")
+        if self.loss and self.class_weights:
+            raise key_error("class_weights", "cannot apply to your own loss; weigh classes in it")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -230,6 +255,37 @@ class Experiment(Section):
             ):
                 return {**table, "evaluation": {"clients": True, **table.get("evaluation", {})}}
         return table
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_sites(cls, table: Any) -> Any:
+        match table:
+            case {"data": {"sites": [_, *_] as sites}} if isinstance(
+                table.get("partition", {}), dict
+            ):
+                return {**table, "partition": {"clients": len(sites), **table.get("partition", {})}}
+        return table
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        data, clients = self.data, self.partition.clients
+        if data.sites is not None and len(data.sites) != clients:
+            raise key_error(
+                "partition.clients", f"is {clients}, but data.sites lists {len(data.sites)} files"
+            )
+        if data.source == SITES and not isinstance(self.partition, IidPartition):
+            raise key_error("partition.scheme", "needs one data.source; sites keep their own rows")
+        if data.declared and self.train.class_weights == "balanced":
+            raise key_error(
+                "train.class_weights",
+                "under data.declared, sites report no counts to balance; give a table of weights",
+            )
+        return self
+
+    @property
+    def has_own_code(self) -> bool:
+        named = (self.data.source, self.data.test or "", *(self.data.sites or ()))
+        return self.model.is_own_code or bool(self.train.loss) or any(map(is_code, named))
 
     @model_validator(mode="after")
     def _check_pruning(self) -> Self:

@@ -1,7 +1,6 @@
-"""Versioned files that are replaced whole or not at all."""
+"""Trees of tensors and plain values, as safetensors files."""
 
 import json
-import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -12,26 +11,11 @@ import torch
 from torch import Tensor
 
 from umbel.common.arrays import Tensors, over_bytes, raw_bytes
-from umbel.common.errors import InputError, RunError
-
-FORMAT_VERSION = 1
+from umbel.common.errors import InputError
+from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
 
 # Nested dicts with string keys, whose leaves are tensors, bytes or JSON values.
 Tree = dict[str, Any]
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        _sync_folder(path.parent)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
 def save_tree(path: Path, tree: Tree) -> None:
@@ -68,13 +52,6 @@ def parse_tree(data: bytes, origin: str) -> Tree:
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{origin} is damaged: {error}") from None
     return tree
-
-
-def check_format_version(origin: Path | str, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{origin} has format {version}; this Umbel reads up to {FORMAT_VERSION}, so upgrade it"
-        )
 
 
 def serialise_tensors(tensors: Tensors, header: dict[str, str]) -> bytes:
@@ -117,13 +94,3 @@ def _checksum(outline: str, tensors: Tensors) -> str:
         checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
         checksum = zlib.crc32(raw_bytes(tensor), checksum)
     return str(checksum)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make a rename survive a power cut. Windows cannot open a folder for this."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

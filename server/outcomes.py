@@ -4,7 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
+from umbel.common.evaluation import FIGURES, pooled_figures
 from umbel.server.validation import Report
 
 
@@ -43,8 +45,22 @@ def weighted_means(reports: Iterable[Report | None]) -> dict[str, float]:
 
 def evaluation_figures(outcomes: Collection[Outcome]) -> dict[str, float]:
     reports = [outcome.report for outcome in outcomes if outcome.report and outcome.report.examples]
-    figures = weighted_means(reports)
-    for name, worst in (("client_loss", max), ("client_accuracy", min), ("client_top5", min)):
+    figures = _pooled(reports, "client")
+    for figure in FIGURES:
+        name, worst = f"client_{figure}", max if figure in ("loss", "rmse") else min
         if values := [report.metrics[name] for report in reports if name in report.metrics]:
             figures[f"worst_{name}"] = worst(values)
-    return figures | weighted_means(outcome.on_training_data for outcome in outcomes)
+    on_training_data = [o.on_training_data for o in outcomes if o.on_training_data]
+    return figures | _pooled(on_training_data, "global_train")
+
+
+def _pooled(reports: Collection[Report], prefix: str) -> dict[str, float]:
+    """Means by examples, but for the figures that the clients' tallies give exactly."""
+    sums: dict[str, list[float]] = {}
+    for report in reports:
+        for name, tally in report.tallies.items():
+            sums[name] = [a + b for a, b in zip_longest(sums.get(name, ()), tally, fillvalue=0.0)]
+    exact = {f"{prefix}_{name}": value for name, value in pooled_figures(sums).items()}
+    means = weighted_means(reports)
+    # Somebody's own ClientApp may use the tallies' names for something else.
+    return means | exact if f"{prefix}_loss" in means else means

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -15,8 +16,16 @@ from umbel.common.terminal import write_line
 Show = Callable[[Mapping[str, float]], None]
 
 
+def headline(row: Mapping[str, Any], part: str, two_classes: bool) -> list[str]:
+    """The scores worth a glance. With two classes, accuracy alone often says little."""
+    forms = {"accuracy": "accuracy {:.2%}", "rmse": "RMSE {:.4g}", "r2": "R2 {:.3f}"}
+    forms |= {"balanced_accuracy": "balanced {:.2%}", "auc": "AUC {:.3f}"} if two_classes else {}
+    cells = ((form, row.get(f"{part}_{name}", "")) for name, form in forms.items())
+    return [form.format(float(cell)) for form, cell in cells if cell != ""]
+
+
 @contextmanager
-def show_progress(rounds_done: int, rounds: int) -> Iterator[Show]:
+def show_progress(rounds_done: int, rounds: int, two_classes: bool) -> Iterator[Show]:
     """Yield a function to call with each row of metrics."""
     console, started = Console(), time.monotonic()
     latest: dict[str, float] = {}
@@ -24,7 +33,7 @@ def show_progress(rounds_done: int, rounds: int) -> Iterator[Show]:
     def figures(row: Mapping[str, float]) -> list[str]:
         pace = (time.monotonic() - started) / (row["round"] - rounds_done)
         left = timedelta(seconds=round(pace * (rounds - row["round"])))
-        accuracy = [f"accuracy {row['test_accuracy']:.2%}"] if "test_accuracy" in row else []
+        accuracy = headline(row, "test", two_classes)
         up, down = decimal(int(row["bytes_up"])), decimal(int(row["bytes_down"]))
         accuracy += [f"sparsity {row['sparsity']:.1%}"] if "sparsity" in row else []
         return [*accuracy, f"up {up}", f"down {down}", f"{left} left"]

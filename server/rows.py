@@ -1,5 +1,8 @@
 """A round as rows of metrics.csv and clients.csv."""
 
+from collections.abc import Mapping
+
+from umbel.common.evaluation import FIGURES
 from umbel.common.jobs import TRAIN_LOSS
 from umbel.server.driver import Round
 
@@ -12,13 +15,12 @@ CLIENTS_COLUMNS = (
     *("test_examples", "test_loss", "test_accuracy", "test_top5"),
 )
 # Only these of the figures that clients report become columns, so that a client cannot add any.
-_SCORES = ("loss", "accuracy", "top5")
 _REPORTED = (
     *(TRAIN_LOSS, "sparsity", "scheduled_sparsity", "information_loss"),
     *(
         f"{part}_{score}"
         for part in ("client", "worst_client", "global_train")
-        for score in _SCORES
+        for score in FIGURES
     ),
 )
 
@@ -27,6 +29,12 @@ def reported_figures(done: Round) -> dict[str, float]:
     figures = {**done.train, **done.evaluation}
     row = {name: value for name in _REPORTED if isinstance(value := figures.get(name), float)}
     return row | {"clients_used": sum(not o.reason for o in done.outcomes.train.values())}
+
+
+def as_test_figures(figures: Mapping[str, float]) -> dict[str, float]:
+    """The scores on clients' held-out data, under the names of test scores."""
+    names = [name for name in FIGURES if f"client_{name}" in figures]
+    return {f"test_{name}": figures[f"client_{name}"] for name in names}
 
 
 def client_rows(done: Round) -> list[dict[str, object]]:
@@ -40,7 +48,7 @@ def client_rows(done: Round) -> list[dict[str, object]]:
                 row["reason"] = f"evaluation: {evaluated.reason}"
             elif (report := evaluated.report) and report.examples:
                 row["test_examples"] = report.examples
-                row |= {f"test_{score}": report.metrics.get(f"client_{score}") for score in _SCORES}
+                row |= as_test_figures(report.metrics)
         if trained := done.outcomes.train.get(cid):
             if trained.reason:
                 row["reason"] = trained.reason

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,25 +13,27 @@ from rich.filesize import decimal
 
 from umbel.common.arrays import to_record
 from umbel.common.compression_schema import FedDip
-from umbel.common.datasets import DataSet
+from umbel.common.data.data_set import DataSet
 from umbel.common.devices import threads
 from umbel.common.errors import InputError, RunError
 from umbel.common.evaluation import evaluate
 from umbel.common.jobs import Briefing
 from umbel.common.layout import Layout
 from umbel.common.models import ModelFactory, build_model
-from umbel.common.partition import Partition
+from umbel.common.problem import Problem
 from umbel.common.run_plan import RunPlan
 from umbel.common.storage import Tree
+from umbel.common.task import Loss
 from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import Round, diverged, drive
 from umbel.server.feddip import sparsity_table
-from umbel.server.progress import show_progress
+from umbel.server.fit_check import check_model_fits
+from umbel.server.progress import headline, show_progress
 from umbel.server.recipe import Recipe
-from umbel.server.rows import client_rows, reported_figures
+from umbel.server.rows import as_test_figures, client_rows, reported_figures
 from umbel.server.run_folder import RunFolder
 from umbel.server.strategies import strategy_class
-from umbel.server.weights_file import load_initial_weights
+from umbel.server.weights_file import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +42,22 @@ class Run:
     """Checks everything that it can before it creates the run folder. Use it in a `with` block."""
 
     def __init__(
-        self, plan: RunPlan, data: DataSet, factory: ModelFactory, device: torch.device
+        self,
+        plan: RunPlan,
+        data: DataSet,
+        factory: ModelFactory,
+        device: torch.device,
+        loss: Loss | None = None,
     ) -> None:
         self.experiment = experiment = plan.experiment
         self._code_folder = plan.code_folder.resolve()
         self._test, self._device = data.test(), device
         self._evaluation_threads = torch.get_num_threads()
-        self.partition = Partition(experiment, data)
+        self.problem = Problem.of(experiment, data, plan.code_folder, loss)
+        self._two_classes = data.num_classes == 2
         self.model = build_model(factory, experiment, data)
         self._layout = Layout.of_module(self.model)
-        self._check_model_fits(data)
+        check_model_fits(self.model, self.problem)
         self.rounds_done = 0
         self.rows: list[dict[str, Any]] = []
         self._totals: dict[str, float] = {"elapsed_s": 0.0, "bytes_up": 0, "bytes_down": 0}
@@ -58,7 +65,8 @@ class Run:
         try:
             checkpoint = self.folder.load_checkpoint() if self.folder else None
             if checkpoint is None and experiment.model.initial_weights:
-                load_initial_weights(self.model, Path(experiment.model.initial_weights))
+                path = Path(experiment.model.initial_weights)
+                load_weights(self.model, path, "model.initial_weights")
             if plan.out and self.folder is None:
                 self.folder = RunFolder(plan.out, False)
             self._set_up(checkpoint)
@@ -75,12 +83,10 @@ class Run:
 
     def execute(self, grid: Grid, facts: dict[str, Any], show: bool) -> None:
         """Run the rounds that are left. `facts` go into run.json."""
-        if self.experiment.model.is_own_code:
+        if self.experiment.has_own_code:
             facts = facts | {"code_folder": str(self._code_folder)}
         if self.folder:
-            self.folder.begin(
-                self.experiment, self.rounds_done, facts | {"device": str(self._device)}
-            )
+            self.folder.begin(self.problem, self.rounds_done, facts | {"device": str(self._device)})
             self.rows = self.folder.metrics.rows()
         self._announce()
         try:
@@ -100,23 +106,14 @@ class Run:
             self.folder.set_status("finished")
         self._conclude()
 
-    def _check_model_fits(self, data: DataSet) -> None:
-        try:
-            sample = self._test.subset(torch.arange(min(2, len(self._test))))
-            last_class = torch.full_like(sample.labels, data.num_classes - 1)
-            evaluate(self.model, replace(sample, labels=last_class), 2)
-        except (RuntimeError, IndexError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(
-                f"model: it cannot score {data.num_classes} classes from inputs of shape "
-                f"{list(data.input_shape)}: {error}"
-            ) from error
-
     def _set_up(self, checkpoint: Tree | None) -> None:
         state = self.model.state_dict()
         self._frozen = {name: state[name] for name in self._layout.frozen}
         if checkpoint is not None:
             self._restore(checkpoint)
-        self.briefing = Briefing.of(self.experiment, to_record(self._frozen))
+        self.briefing = Briefing.of(
+            self.experiment, self.problem.data.encoding, to_record(self._frozen)
+        )
         self._coordinator = Coordinator(
             Recipe.of(self.experiment),
             self._layout,
@@ -124,7 +121,7 @@ class Run:
             run_id=self.folder.run_id if self.folder else new_run_id(),
             briefing=self.briefing,
             seeded=self.experiment.compression.seeded_start
-            and not self.experiment.model.initial_weights,
+            and not (self.experiment.model.initial_weights or self.experiment.model.is_pretrained),
         )
         if checkpoint is not None:
             self._coordinator.restore(checkpoint["server"])
@@ -142,13 +139,13 @@ class Run:
     def _run_rounds(self, grid: Grid, show: bool) -> None:
         experiment, coordinator = self.experiment, self._coordinator
         strategy = strategy_class(experiment.strategy)._for_run(
-            experiment, coordinator, checkpointed=self.folder is not None
+            self.problem, coordinator, checkpointed=self.folder is not None
         )
         strategy._runtime_of(grid).clients(experiment.partition.clients)
         rounds = range(self.rounds_done + 1, experiment.rounds + 1)
         began = time.monotonic() - self._totals["elapsed_s"]
-        display = show_progress(self.rounds_done, experiment.rounds) if show else nullcontext()
-        with display as show_row:
+        display = show_progress(self.rounds_done, experiment.rounds, self._two_classes)
+        with display if show else nullcontext() as show_row:
             for done in drive(
                 strategy, grid, coordinator.arrays, rounds, is_evaluated=self._is_evaluated
             ):
@@ -174,7 +171,8 @@ class Run:
             raise RunError(done.failure)
         row = {"round": done.number, **reported_figures(done)}
         if self._is_evaluated(done.number):
-            row |= self._evaluate(done.number)
+            at_sites = self.problem.is_tested_at_sites
+            row |= as_test_figures(row) if at_sites else self._evaluate(done.number)
         self._totals["elapsed_s"] = round(time.monotonic() - began, 4)
         self._totals["bytes_up"] += done.bytes_up
         self._totals["bytes_down"] += done.bytes_down
@@ -188,10 +186,11 @@ class Run:
     def _evaluate(self, number: int) -> dict[str, float]:
         self._layout.load(self.model, self._coordinator.model)
         with threads(self._evaluation_threads):
-            score = evaluate(self.model, self._test, self.experiment.evaluation.batch_size)
-        if not math.isfinite(score.loss):
-            raise RunError(diverged(number, f"the test loss is {score.loss}"))
-        return score.named("test") if score.examples else {}
+            batch_size = self.experiment.evaluation.batch_size
+            score = evaluate(self.model, self._test, batch_size, self.problem.task)
+        if not math.isfinite(loss := score.figures.get("loss", 0.0)):
+            raise RunError(diverged(number, f"the test loss is {loss}"))
+        return score.named("test")
 
     def _save(self, folder: RunFolder, row: dict[str, float]) -> None:
         """The checkpoint comes last: a round counts once it is there, and is redone if not."""
@@ -215,11 +214,12 @@ class Run:
 
     def _announce(self) -> None:
         experiment, clients = self.experiment, self.experiment.partition.clients
+        at_sites = self.problem.data.encoding.from_sites
         log.info(
             "Training %s (%s weights) on %s with %s: %d of %d clients a round",
             experiment.model.name,
             f"{self._layout.size:,}",
-            experiment.data.source,
+            "the sites' own data" if at_sites else Path(experiment.data.source).name,
             experiment.strategy.name,
             experiment.strategy.cohort_size(clients),
             clients,
@@ -231,8 +231,13 @@ class Run:
         if isinstance(self.experiment.pruning, FedDip) and self.experiment.pruning.prune:
             log.info("%s", sparsity_table(self._layout, self._coordinator.model.weights))
         last = self.rows[-1] if self.rows else {}
-        labels = {"test_accuracy": "test accuracy", "client_accuracy": "on clients' own data"}
-        scores = [f"{text} {float(last[key]):.2%}" for key, text in labels.items() if last.get(key)]
+        parts = {"test": "test", "client": "on clients' own data,"}
+        scores = [
+            f"{words} {', '.join(figures)}"
+            for part, words in parts.items()
+            if part == "test" or not self.problem.is_tested_at_sites
+            if (figures := headline(last, part, self._two_classes))
+        ]
         sent = [f"{decimal(int(self._totals[f'bytes_{way}']))} {way}" for way in ("up", "down")]
         log.info("Finished after round %d: %s", self.rounds_done, ", ".join(scores + sent))
         if self.folder:

@@ -11,17 +11,10 @@ from filelock import FileLock, Timeout
 
 from umbel.common.arrays import Tensors
 from umbel.common.errors import InputError
+from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.problem import Problem
 from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
-from umbel.common.schema import Experiment
-from umbel.common.storage import (
-    FORMAT_VERSION,
-    Tree,
-    check_format_version,
-    load_tree,
-    save_tree,
-    serialise_tensors,
-    write_atomically,
-)
+from umbel.common.storage import Tree, load_tree, save_tree, serialise_tensors
 from umbel.server.coordinator import new_run_id
 from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
 from umbel.server.tables import Table
@@ -58,8 +51,12 @@ class RunFolder:
     def load_checkpoint(self) -> Tree | None:
         return load_tree(self._checkpoint) if self._checkpoint.exists() else None
 
-    def begin(self, experiment: Experiment, rounds_done: int, facts: dict[str, Any]) -> None:
+    def begin(self, problem: Problem, rounds_done: int, facts: dict[str, Any]) -> None:
+        experiment, data = problem.experiment, problem.data
         write_atomically(self.path / EXPERIMENT_FILE, tomli_w.dumps(experiment.table()).encode())
+        data.encoding.save(self.path)
+        if not data.encoding.from_sites:
+            problem.partition.save(self.path, data)
         self._checkpoint.parent.mkdir(exist_ok=True)
         self.metrics = Table(self.path / "metrics.csv", METRICS_COLUMNS, rounds_done)
         self.clients = Table(self.path / "clients.csv", CLIENTS_COLUMNS, rounds_done)

@@ -15,6 +15,7 @@ from umbel.common.arrays import to_tensors
 from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
 from umbel.common.errors import InputError, NonFiniteError, PayloadError, RunError
 from umbel.common.layout import Layout
+from umbel.common.problem import Problem
 from umbel.common.randomness import stream
 from umbel.common.sections import Section, parse
 from umbel.server import selection
@@ -91,13 +92,12 @@ class FedAvg(Strategy):
         self._outcomes = Outcomes()
 
     @classmethod
-    def _for_run(
-        cls, experiment: schema.Experiment, coordinator: Coordinator, checkpointed: bool
-    ) -> Self:
+    def _for_run(cls, problem: Problem, coordinator: Coordinator, checkpointed: bool) -> Self:
+        experiment = problem.experiment
         strategy = cls(
             seed=experiment.seed,
             min_clients=experiment.partition.clients,
-            evaluate_clients=experiment.evaluation.clients or experiment.evaluation.train,
+            evaluate_clients=problem.is_scored_by_clients or experiment.evaluation.train,
             **experiment.strategy.model_dump(),
         )
         strategy._coordinator, strategy._checkpointed = coordinator, checkpointed

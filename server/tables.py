@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from umbel.common.errors import InputError, RunError
-from umbel.common.storage import write_atomically
+from umbel.common.files import write_atomically
 
 Row = Mapping[str, object]
 

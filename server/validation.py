@@ -18,6 +18,7 @@ from umbel.common.layout import Layout, Snapshot, all_finite, check_entries
 class Report:
     examples: int
     metrics: dict[str, float]
+    tallies: dict[str, list[float]]
 
 
 def read_report(record: MetricRecord) -> Report:
@@ -29,7 +30,12 @@ def read_report(record: MetricRecord) -> Report:
         for name, value in record.items()
         if name != jobs.EXAMPLES and not isinstance(value, list)
     }
-    return Report(int(examples), metrics)
+    tallies = {
+        name: [float(number) for number in value]
+        for name, value in record.items()
+        if isinstance(value, list) and all(map(math.isfinite, value))
+    }
+    return Report(int(examples), metrics, tallies)
 
 
 def check_loss(report: Report) -> None:

@@ -1,4 +1,4 @@
-"""Starting a run from saved weights."""
+"""Loading saved weights into a model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +11,10 @@ from umbel.common.errors import InputError, PayloadError, one_line
 from umbel.common.layout import Layout, check_entries, copy_into
 
 
-def load_initial_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, path: Path, role: str) -> None:
     """Read a state dict from a safetensors file, a `torch.save` file or a run folder."""
     path = path / "model.safetensors" if path.is_dir() else path
-    problem = f"model.initial_weights: {path}"
+    problem = f"{role}: {path}"
     if not path.is_file():
         raise InputError(f"{problem} does not exist")
     try:

@@ -13,9 +13,7 @@ from umbel.client.app import client_app
 from umbel.client.state import FolderStore
 from umbel.client.worker import Worker
 from umbel.common import schema
-from umbel.common.datasets import in_memory
-from umbel.common.examples import Examples
-from umbel.common.partition import Partition
+from umbel.common.problem import Problem
 from umbel.simulation.cohort_host import CohortHost
 from umbel.simulation.host import Host
 from umbel.simulation.program import Program
@@ -23,9 +21,7 @@ from umbel.simulation.program import Program
 
 @dataclass(frozen=True)
 class Setup:
-    experiment: schema.Experiment
-    train: Examples
-    test: Examples
+    problem: Problem
     # On the CPU, with its initial weights. A process's one host takes it over.
     model: nn.Module
     frozen: ArrayRecord
@@ -33,13 +29,16 @@ class Setup:
     # For batched cohorts. It holds closures, and so crosses only to a forked process.
     program: Program | None = None
 
+    @property
+    def experiment(self) -> schema.Experiment:
+        return self.problem.experiment
+
     def host(self, devices: Sequence[torch.device], stacked_threads: int | None = None) -> Host:
-        experiment, data = self.experiment, in_memory(self.train, self.test)
-        partition, store = Partition(experiment, data), FolderStore(self.state_folder)
+        experiment, store = self.experiment, FolderStore(self.state_folder)
         # Spawned processes would all train the same memory. Others need no copy, which drops hooks.
         shared = any(weight.is_shared() for weight in self.model.parameters())
         model = copy.deepcopy(self.model) if shared else self.model
-        worker = Worker(experiment, data, partition, model, devices, store)
+        worker = Worker(self.problem, model, devices, store)
         worker.set_frozen(self.frozen)
         if self.program is None:
             return Host(client_app(lambda cid, content: worker), experiment.partition.clients)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from umbel.client.job import Job, Trained
 from umbel.common import schema
 from umbel.common.arrays import Tensors
+from umbel.common.augmentation import moved
 from umbel.common.compression_schema import NoPruning, SubFedAvg
 from umbel.common.examples import Examples
 from umbel.common.layout import Layout
 from umbel.common.storage import Tree
+from umbel.common.task import Task
 from umbel.simulation import dense_head
 from umbel.simulation.delayed_linear import DelayedLinear
 from umbel.simulation.group_mean import group_mean
@@ -45,6 +47,10 @@ class Timetable:
         self.rows = np.empty(real.shape, np.int64)
         self.rows[:] = np.array([job.rows.numpy()[0] for job in jobs])[:, None, None]
         self.rows[real] = np.concatenate([job.rows.numpy()[job.plan.order.numpy()] for job in jobs])
+        self.moves = None
+        if moves := [job.moves.numpy() for job in jobs if job.moves is not None]:
+            self.moves = np.zeros((*real.shape, 3), np.int64)
+            self.moves[real] = np.concatenate(moves)
         self.loss_weights = real / np.maximum(self.sizes, 1)[:, :, None]
         self.active: list[int] = (self.sizes > 0).sum(0).tolist()
         first_scored = np.array([job.plan.scored_from for job in jobs])
@@ -58,6 +64,7 @@ class Cohort:
     def __init__(
         self,
         experiment: schema.Experiment,
+        task: Task,
         layout: Layout,
         program: Program,
         jobs: Sequence[Job],
@@ -65,6 +72,7 @@ class Cohort:
     ) -> None:
         self._experiment, self._layout, self._program = experiment, layout, program
         self._jobs, self._device, self._table = jobs, device, Timetable(jobs)
+        self._task = task
         self._block = max(_BLOCK_ROWS // self._table.batch_size, 1)
         models = [job.download.model for job in jobs]
         self._shared_start = all(model is models[0] for model in models)
@@ -119,6 +127,8 @@ class Cohort:
         table, dtype, steps = self._table, self._layout.dtype, slice(first, first + self._block)
         rows = torch.from_numpy(table.rows[:clients, steps]).to(examples.labels.device)
         inputs, labels = examples.batch(rows.flatten(), self._device, dtype)
+        if table.moves is not None:
+            inputs = moved(inputs, torch.from_numpy(table.moves[:clients, steps]).flatten(0, 2))
         inputs, labels = inputs.unflatten(0, rows.shape), labels.view(*rows.shape, 1)
         loss_weights, score_weights, rates = (
             torch.from_numpy(values[:clients, steps]).to(self._device, dtype, non_blocking=True)
@@ -128,6 +138,9 @@ class Cohort:
                 table.rates,
             )
         )
+        if self._task.class_weights is not None:
+            weights = self._task.class_weights.to(dtype)[labels]
+            loss_weights, score_weights = loss_weights * weights, score_weights * weights
         for layer in self._delayed.values():
             layer.begin(inputs.flatten(3), table.rates[:clients, steps])
         outputs = []
@@ -138,8 +151,18 @@ class Cohort:
             else:
                 logits = self._step(step, *(tensor[:-done] for tensor in batch))
                 outputs.append(nn.functional.pad(logits, (0, 0, 0, 0, 0, done)))
-        losses = -torch.stack(outputs, dim=1).log_softmax(3).gather(3, labels)
-        return (losses * score_weights).sum((1, 2, 3))
+        return (self._losses(torch.stack(outputs, dim=1), labels) * score_weights).sum((1, 2, 3))
+
+    def _losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self._task.is_regression:
+            return (outputs - labels).square()
+        return -outputs.log_softmax(-1).gather(-1, labels)
+
+    def _loss_gradients(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self._task.is_regression:
+            return 2 * (outputs - labels)
+        # The probabilities, less one for the true class.
+        return outputs.softmax(-1).scatter_(-1, labels, -1, reduce="add")
 
     def _weight_to_delay(self) -> str | None:
         name, experiment = self._program.input_weight, self._experiment
@@ -163,8 +186,7 @@ class Cohort:
         )
         features = program.features(state, inputs)
         values = dense_head.forward(program.head, state, features.detach())
-        # The gradient of the cross-entropy: the probabilities, less one for the true class.
-        errors = values[-1].softmax(2).scatter_(2, labels, -1, reduce="add").mul_(loss_weights)
+        errors = self._loss_gradients(values[-1], labels).mul_(loss_weights)
         gradients, errors = dense_head.backward(
             program.head, state, values, errors, features.requires_grad
         )

@@ -25,8 +25,9 @@ class CohortHost(Host):
         clients = worker.experiment.partition.clients
         super().__init__(client_app(lambda cid, content: worker), clients)
         self._worker, self._program, self._device, self._threads = worker, program, device, threads
-        examples = worker.data.train()
+        examples = worker.problem.data.train()
         self._examples = examples.to(device) if has_room(device, examples.nbytes) else examples
+        self._task = worker.problem.task.on(device)
         keep_freed_memory()
 
     def answer(self, errands: Sequence[Errand]) -> list[Errand]:
@@ -69,7 +70,9 @@ class CohortHost(Host):
             shares = torch.tensor(counts, dtype=torch.float64) / sum(counts)
         try:
             with threads(self._threads):
-                cohort = Cohort(experiment, layout, self._program, members, self._device)
+                cohort = Cohort(
+                    experiment, self._task, layout, self._program, members, self._device
+                )
                 results, mean = cohort.train(self._examples, shares)
         except RuntimeError as error:
             raise RunError(

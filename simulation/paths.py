@@ -65,8 +65,11 @@ def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
     """The model's stacked form. Raises CannotBatchError, with the reason, if it is not used."""
     experiment, layout = setup.experiment, Layout.of_module(setup.model)
     mixed_types = any(entry.dtype != layout.dtype for entry in layout.weights.values())
+    examples = setup.problem.data.train()
     obstacles = {
         "simulation.batched is false": not experiment.simulation.batched,
+        "the loss is your own": setup.problem.task.own_loss is not None,
+        "the data set has a random transform": examples.is_random,
         "only SGD is batched": experiment.train.optimizer != "sgd",
         "mixed precision is not batched": experiment.train.precision != "float32",
         "the plateau schedule is not batched": isinstance(
@@ -80,8 +83,10 @@ def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
     for reason, applies in obstacles.items():
         if applies:
             raise CannotBatchError(reason)
-    sample, _ = setup.train.batch(torch.arange(min(3, len(setup.train))), CPU, layout.dtype)
+    sample, _ = examples.batch(torch.arange(min(3, len(examples))), CPU, layout.dtype)
     program = trace(setup.model, sample)
+    if len(program.output_shape) != 1 or program.output_shape[0] < setup.problem.data.num_classes:
+        raise CannotBatchError("the model does not give a row of outputs, one for each class")
     if devices[0].type == "cpu" and program.convolution_work > _MOST_CONVOLUTION_WORK:
         raise CannotBatchError("convolutions this large gain nothing from batching on a CPU")
     return program

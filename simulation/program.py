@@ -20,6 +20,8 @@ class Program:
     # The matrix of a linear layer that reads the data itself, if there is one.
     input_weight: str | None
     convolution_work: int
+    # Of one example.
+    output_shape: tuple[int, ...]
 
     def features(self, state: Pass, inputs: Tensor) -> Tensor:
         results = [inputs]

@@ -11,15 +11,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from umbel.common.datasets import DataSet, in_memory, load_data_set
+from umbel.common.data.data_set import DataSet
+from umbel.common.data.holding import Holding, Part
+from umbel.common.data.loading import data_of
+from umbel.common.data.torch_sets import TorchSet
 from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
-from umbel.common.examples import Examples
 from umbel.common.models import ModelFactory, build_model, find_factory
 from umbel.common.run_plan import RunPlan, plan_run, workers_change
+from umbel.common.task import Loss
 from umbel.server.app import server_app, server_context
 from umbel.server.rows import METRICS_COLUMNS
 from umbel.server.run import Run
+from umbel.server.survey import settle_data, stored_encoding
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.paths import open_grid
 
@@ -39,6 +43,7 @@ def simulate(
     *,
     changes: Mapping[str, Any] | None = None,
     model: ModelFactory | None = None,
+    loss: Loss | None = None,
     train_data: Any = None,
     test_data: Any = None,
     out: str | os.PathLike[str] | None = None,
@@ -51,7 +56,8 @@ def simulate(
 
     `experiment` is a file, or a dict of the same shape; `changes` holds dotted keys, like `--set`.
     `model` is called as `model(input_shape, num_classes)`, in place of the experiment's.
-    `train_data` and `test_data` are torch Datasets of (input, class index), in place of its source.
+    `loss` is called as `loss(outputs, labels)`, in place of the experiment's.
+    `train_data` and `test_data` are torch Datasets of (input, label), in place of its source.
     Without `out`, no run folder is written.
     """
     import pandas as pd
@@ -59,23 +65,30 @@ def simulate(
     source = Path(experiment) if isinstance(experiment, str | os.PathLike) else experiment
     changes = {**(changes or {}), **workers_change(workers)}
     plan = plan_run(source, changes, None if out is None else Path(out), resume)
-    if (train_data is None) != (test_data is None):
-        raise InputError("give both train_data and test_data, or neither")
+    if train_data is None and test_data is not None:
+        raise InputError("test_data needs train_data")
+    if loss is not None and plan.experiment.train.class_weights:
+        raise InputError("train.class_weights cannot apply to your own loss; weigh classes in it")
     if isinstance(model, nn.Module):
         raise InputError("model should build the module: pass a function of (input_shape, classes)")
-    data = None
-    if train_data is not None:
-        data = in_memory(Examples.of_dataset(train_data), Examples.of_dataset(test_data))
+    data = None if train_data is None else _given_data(plan, train_data, test_data)
     factory = model
     if model is not None and not plan.experiment.model.is_own_code:
         # The keys of [model] then belong to a built-in model, not to this one.
         def factory(input_shape: tuple[int, ...], num_classes: int, **_: Any) -> nn.Module:
             return model(input_shape, num_classes)
 
-    run = run_simulation(plan, str(device), progress, factory, data, workers)
+    run = run_simulation(plan, str(device), progress, factory, data, workers, loss)
     metrics = pd.DataFrame(run.rows)
     columns = list(dict.fromkeys([*METRICS_COLUMNS, *metrics.columns]))
     return SimulationResult(run.model.eval(), metrics.reindex(columns=columns).apply(pd.to_numeric))
+
+
+def _given_data(plan: RunPlan, train_data: Any, test_data: Any) -> DataSet:
+    settings = plan.experiment.data
+    train = Part.labelled(TorchSet(train_data, "train_data"), settings)
+    test = None if test_data is None else Part.labelled(TorchSet(test_data, "test_data"), settings)
+    return data_of(Holding.of("code", train, test, settings), settings, stored_encoding(plan))
 
 
 def run_simulation(
@@ -85,19 +98,20 @@ def run_simulation(
     factory: ModelFactory | None = None,
     data: DataSet | None = None,
     workers: int | None = None,
+    loss: Loss | None = None,
 ) -> Run:
     experiment, devices = plan.experiment, resolve_devices(device)
     factory = factory or find_factory(experiment.model, plan.code_folder)
-    data = data or load_data_set(experiment.data.source)
-    train, test = data.train(), data.test()
+    data = data or settle_data(plan, None)
+    data.train()  # A damaged file should be found before there is a run folder.
     with ExitStack() as stack:
-        run = stack.enter_context(Run(plan, data, factory, devices[0]))
+        run = stack.enter_context(Run(plan, data, factory, devices[0], loss))
         if run.folder:
             state_folder = run.folder.client_state
         else:
             state_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-")))
         model = build_model(factory, experiment, data)
-        setup = Setup(experiment, train, test, model, run.briefing.frozen, state_folder)
+        setup = Setup(run.problem.loaded(), model, run.briefing.frozen, state_folder)
         grid, path = open_grid(setup, device, workers, stack)
         log.info("Clients train %s", path)
         server_app(run, {"runtime": "local", "path": path}, show)(grid, server_context())

@@ -120,8 +120,9 @@ def _translate(traced: fx.GraphModule, values: dict[fx.Node, Any]) -> Program:
         for node, layer in layers.items()
         if isinstance(layer, nn.Conv1d | nn.Conv2d)
     )
+    output_shape = tuple(values[nodes[-1]].shape[1:])
     leaves = [name for name in used if name not in by_hand]
-    return Program(trunk, head, set(used), leaves, next(at_input, None), work)
+    return Program(trunk, head, set(used), leaves, next(at_input, None), work, output_shape)
 
 
 def _dense_head(

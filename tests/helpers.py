@@ -1,6 +1,6 @@
 import csv
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import safetensors.torch
@@ -13,13 +13,18 @@ from umbel.client.app import client_app
 from umbel.client.site import Site
 from umbel.client.state import FolderStore
 from umbel.common.arrays import to_record, to_tensors
+from umbel.common.data.encoding import Target
+from umbel.common.data.loading import load_data
+from umbel.common.data_schema import Data
 from umbel.common.devices import CPU
 from umbel.common.experiment import load_experiment
 from umbel.common.run_plan import RunPlan
+from umbel.common.task import Task
 from umbel.server.app import prepare_run
 from umbel.simulation import LocalGrid, simulate
 
 ROOT = Path(__file__).parent.parent
+TEN_CLASSES = Task(Target(classes=list("0123456789")))
 SMALL = {
     "rounds": 3,
     "data": {"train_examples": 240},
@@ -32,6 +37,11 @@ SMALL = {
 
 def experiment(changes=None):
     return load_experiment(SMALL, changes or {})
+
+
+@cache
+def built_in(name="digits"):
+    return load_data(Data(source=name), Path())
 
 
 def experiment_file(folder, changes=None):

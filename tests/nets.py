@@ -98,3 +98,7 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.head(functional.dropout(self.gru(x[:, 0])[0][:, -1], 0.1, self.training))
+
+
+def doubled_loss(outputs, labels):
+    return 2 * nn.functional.cross_entropy(outputs, labels)

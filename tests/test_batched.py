@@ -6,7 +6,7 @@ import logging
 import nets
 import pytest
 import torch
-from helpers import ROOT, experiment, rows, run_small, same_bits, trained
+from helpers import ROOT, TEN_CLASSES, experiment, rows, run_small, same_bits, trained
 from test_compression import both_ways
 from test_pruning import FEDDIP, SUB_FEDAVG
 from test_training import EXAMPLES, make_job
@@ -39,6 +39,10 @@ SETTINGS = {
     "steps": {"train.steps": 9, "train.weight_decay": 0.1, "strategy.name": "median"},
     "short": MOMENTUM | {"train.steps": 4, "train.weight_decay": 0.1, "strategy.mu": 0.5},
     "short and unequal": {"partition": {"clients": 16, "scheme": "dirichlet", "alpha": 5.0}},
+    "weighted and augmented": {
+        "train.class_weights": {"1": 3.0},
+        "train.augment": ["crop", "flip"],
+    },
     "clipped": {"train.clip": 0.3, "strategy.name": "fedavgm"},
     "masked": FEDDIP | MOMENTUM | {"pruning.initial_sparsity": 0.9, "rounds": 2},
     "regrowing": FEDDIP | {"pruning.regrowth": True, "strategy.mu": 0.1, "rounds": 2},
@@ -220,7 +224,9 @@ def test_a_cohort_misplaces_no_tensor_and_never_reads_one(build, monkeypatch):
     settings, model = experiment(MOMENTUM), build((1, 8, 8), 10)
     jobs, meta = [make_job(settings, model, mu=0.1)] * 2, torch.device("meta")
     program = trace(model, torch.randn(3, 1, 8, 8))
-    results, _ = Cohort(settings, Layout.of_module(model), program, jobs, meta).train(EXAMPLES)
+    results, _ = Cohort(settings, TEN_CLASSES, Layout.of_module(model), program, jobs, meta).train(
+        EXAMPLES
+    )
     assert {tensor.device for tensor in (results[1].loss, *results[1].model.values())} == {meta}
 
 

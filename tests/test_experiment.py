@@ -7,6 +7,7 @@ import tomli_w
 from helpers import ROOT, experiment
 
 from umbel.common import InputError, schema
+from umbel.common.data_schema import IidPartition
 from umbel.common.experiment import load_experiment, parse_changes
 
 
@@ -59,7 +60,7 @@ def test_set_replaces_what_it_outdates():
     changes = {"train.steps": 5, "partition.scheme": "iid", "strategy.name": "fedprox"}
     changed = load_experiment(saved, changes | {"model.name": "logistic"})
     assert (changed.train.epochs, changed.train.steps) == (None, 5)
-    assert changed.partition == schema.IidPartition(clients=3)
+    assert changed.partition == IidPartition(clients=3)
     assert changed.strategy == schema.FedProx(fraction=0.5, mu=0.01)
 
 
@@ -100,7 +101,8 @@ def test_examples_are_valid(path):
 
 
 def test_the_reference_lists_every_key_and_kind():
-    reference = (ROOT / "docs" / "experiment.md").read_text()
+    pages = ("experiment", "data", "tables", "images", "models")
+    reference = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
 
     def words(section):
         for member in [section, *section.members().values()]:

@@ -159,5 +159,5 @@ def test_another_protocol_version_is_told_so():
     with GrpcGrid(0, "127.0.0.1:0") as grid, grpc.insecure_channel(grid.address) as channel:
         join = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
         hello = wire_pb2.Frame(hello=wire_pb2.Hello(version=99)).SerializeToString()
-        with pytest.raises(grpc.RpcError, match="speaks protocol 99 and the server 1"):
+        with pytest.raises(grpc.RpcError, match=f"protocol 99 and the server {wire.VERSION}"):
             next(join(iter([hello])))

@@ -12,7 +12,7 @@ from helpers import ROOT, rows
 from processes import free_address
 
 PACKAGE_FILES = ["pyproject.toml", "README.md", "LICENSE"]
-PACKAGES = ["cli", "client", "common", "server", "simulation"]
+PACKAGES = ["analysis", "cli", "client", "common", "server", "simulation"]
 
 
 def install(folder, how):

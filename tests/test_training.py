@@ -4,7 +4,7 @@ import nets
 import numpy as np
 import pytest
 import torch
-from helpers import experiment, run_small, same_bits, trained
+from helpers import TEN_CLASSES, built_in, experiment, run_small, same_bits, trained
 from torch import nn
 
 from umbel.client.batches import plan_batches
@@ -13,12 +13,11 @@ from umbel.client.job import Job
 from umbel.client.link import Download
 from umbel.client.training import CancelledError, Trainer
 from umbel.common import InputError, schema
-from umbel.common.datasets import load_data_set
 from umbel.common.devices import CPU, resolve_devices
 from umbel.common.layout import Layout
 from umbel.common.models import build_model, mlp
 
-EXAMPLES = load_data_set("digits").train().subset(torch.arange(50))
+EXAMPLES = built_in("digits").train().subset(torch.arange(50))
 
 
 def make_job(settings, model, mu=0.0, state=None, mask=None, penalty=0.0, regrow=False):
@@ -30,7 +29,7 @@ def make_job(settings, model, mu=0.0, state=None, mask=None, penalty=0.0, regrow
 
 
 def small_model():
-    return build_model(mlp, experiment(), load_data_set("digits"))
+    return build_model(mlp, experiment(), built_in("digits"))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,7 @@ def test_two_jobs_equal_a_plain_torch_loop(optimizer, kind, options, keep):
     changes = {"optimizer": optimizer, "epochs": 2, "clip": 0.5, "keep_optimizer": keep, **options}
     settings = experiment({f"train.{key}": value for key, value in changes.items()})
     ours, theirs = small_model(), small_model()
-    trainer, state, plain = Trainer(settings, ours, [CPU]), {}, None
+    trainer, state, plain = Trainer(settings, TEN_CLASSES, ours, [CPU]), {}, None
     for _ in range(2):
         job = make_job(settings, ours, state=state)
         result = trainer.train(job, EXAMPLES)
@@ -140,7 +139,9 @@ def test_training_misplaces_no_tensor_and_never_reads_one(optimizer, resident):
     model = nets.normed((1, 8, 8), 10)
     mask = torch.ones(Layout.of_module(model).size, dtype=torch.bool)
     job = make_job(settings, model, mu=0.1, mask=mask, penalty=0.1, regrow=resident)
-    result = Trainer(settings, model, [meta]).train(job, EXAMPLES.to(meta if resident else CPU))
+    result = Trainer(settings, TEN_CLASSES, model, [meta]).train(
+        job, EXAMPLES.to(meta if resident else CPU)
+    )
     assert {tensor.device for tensor in (result.loss, *result.model.values())} == {meta}
 
 
@@ -148,7 +149,7 @@ def test_a_cancelled_job_stops():
     cancelled, model = threading.Event(), small_model()
     cancelled.set()
     with pytest.raises(CancelledError):
-        Trainer(experiment(), model, [CPU], cancelled).train(
+        Trainer(experiment(), TEN_CLASSES, model, [CPU], cancelled).train(
             make_job(experiment(), model), EXAMPLES
         )
 
@@ -174,7 +175,7 @@ def test_cuda_synchronises_no_more_for_more_steps(precision, recwarn):
     for steps in (2, 2, 20):
         settings = experiment({"train.steps": steps, "train.precision": precision})
         model, device = small_model(), torch.device("cuda", 0)
-        job, trainer = make_job(settings, model), Trainer(settings, model, [device])
+        job, trainer = make_job(settings, model), Trainer(settings, TEN_CLASSES, model, [device])
         recwarn.clear()
         torch.cuda.set_sync_debug_mode("warn")
         trainer.train(job, EXAMPLES.to(device))

@@ -7,12 +7,20 @@ from pathlib import Path
 import nets
 import pytest
 import torch
-from helpers import experiment, experiment_file, rows, run_small, same_bits, saved_model, trained
+from helpers import (
+    built_in,
+    experiment,
+    experiment_file,
+    rows,
+    run_small,
+    same_bits,
+    saved_model,
+    trained,
+)
 from processes import wait_until
 from test_run import STATEFUL
 
 from umbel.common import RunError
-from umbel.common.datasets import load_data_set
 from umbel.common.devices import CPU
 from umbel.common.models import build_model
 from umbel.common.run_plan import RunPlan
@@ -41,10 +49,10 @@ def test_any_number_of_workers_gives_the_same_run(tmp_path, changes):
 
 
 def test_spawned_workers_as_gpus_need_them_give_the_same_model(tmp_path):
-    settings, data = experiment({"model.name": "nets:Awkward"}), load_data_set("digits")
+    settings, data = experiment({"model.name": "nets:Awkward"}), built_in("digits")
     with prepare_run(RunPlan(settings, Path(), None, False), "cpu") as run:
         model = build_model(nets.Awkward, settings, data)
-        setup = Setup(settings, data.train(), data.test(), model, run.briefing.frozen, tmp_path)
+        setup = Setup(run.problem.loaded(), model, run.briefing.frozen, tmp_path)
         with PoolGrid(setup, [[CPU]], fork=False) as grid:
             run.execute(grid, {}, show=False)
     assert same_bits(run.model.state_dict(), trained({"model.name": "nets:Awkward"}))

@@ -12,7 +12,9 @@ from torch import Tensor
 from harness.task import Task, Weights, save_weights
 from harness.workloads import Workload
 from umbel.client.batches import plan_batches
-from umbel.common.datasets import DataSet, load_data_set
+from umbel.common.data.data_set import DataSet
+from umbel.common.data.loading import load_data
+from umbel.common.data_schema import Data
 from umbel.common.devices import CPU
 from umbel.common.examples import Examples
 from umbel.common.experiment import load_experiment
@@ -31,7 +33,7 @@ def write_task(workload: Workload, rounds: int, folder: Path) -> Task:
         inputs, labels = _standardised(data.train())
         np.save(folder.parent / "inputs.npy", inputs.numpy())
         np.save(folder.parent / "labels.npy", labels.numpy())
-    shares, jobs = Partition(experiment, data).train, []
+    shares, jobs = Partition.of(experiment, data).train, []
     for number in range(1, rounds + 1):
         selection = stream(seed, "selection", number)
         for cid in uniform(range(workload.clients), workload.cohort, selection):
@@ -56,7 +58,7 @@ def accuracy(task: Task, weights: Weights) -> float:
 
 @cache
 def _data(source: str) -> DataSet:
-    return load_data_set(source)
+    return load_data(Data(source=source), Path())
 
 
 def _standardised(examples: Examples) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Inputs that are read or expanded only when a batch asks for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -48,3 +49,22 @@ def held_if_small(read: Callable[[Tensor], Tensor], count: int) -> Inputs:
     for block in rows.split(max(2**24 // max(first.nbytes, 1), 1)):
         held[block] = read(block)
     return held
+
+
+def joined(parts: Sequence[Inputs]) -> Inputs:
+    """The rows of several inputs, one after another."""
+    if len(tensors := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
+        return torch.cat(tensors)
+    sizes = torch.tensor([len(part) for part in parts])
+    is_random = any(isinstance(part, Stream) and part.is_random for part in parts)
+    read = partial(_read_joined, parts, sizes.cumsum(0) - sizes)
+    return Stream(read, torch.arange(int(sizes.sum())), is_random)
+
+
+def _read_joined(parts: Sequence[Inputs], starts: Tensor, rows: Tensor) -> Tensor:
+    owners = torch.searchsorted(starts, rows, right=True) - 1
+    pieces = [
+        parts[owner].index_select(0, rows[owners == owner] - starts[owner])
+        for owner in owners.unique().tolist()
+    ]
+    return torch.cat(pieces)[owners.argsort(stable=True).argsort()]

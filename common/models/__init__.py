@@ -15,6 +15,7 @@ from umbel.common.models import classic, resnets, small_cnns
 from umbel.common.models.dense import logistic, mlp
 from umbel.common.models.recurrent import Gru
 from umbel.common.models.small_cnns import lenet5
+from umbel.common.own_code import find_function
 from umbel.common.randomness import derive, seeded_torch
 
 __all__ = ["ModelFactory", "Shaped", "build_model", "find_factory", "lenet5", "logistic", "mlp"]
@@ -67,15 +68,7 @@ def find_factory(settings: Model, folder: Path, *, pretrained: bool = True) -> M
         from umbel.common.models.zoo import zoo_factory
 
         return zoo_factory(settings.name.removeprefix(TORCHVISION), load_weights=pretrained)
-    module, _, function = settings.name.partition(":")
-    for place in (Path.cwd(), folder.resolve()):
-        if str(place) not in sys.path:
-            sys.path.insert(0, str(place))
-    try:
-        factory: ModelFactory = getattr(importlib.import_module(module), function)
-    except Exception as error:
-        raise InputError(f"model.name: cannot load '{settings.name}': {error}") from error
-    return factory
+    return find_function(settings.name, folder, "model.name")
 
 
 def build_model(factory: ModelFactory, experiment: schema.Experiment, data: Shaped) -> nn.Module:

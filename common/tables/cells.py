@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from umbel.common.data.source import fold
 from umbel.common.errors import InputError, one_line
+from umbel.common.spreadsheet import GUARDED
 from umbel.common.table_schema import MOST_COLUMNS
-from umbel.common.tables.spreadsheet import GUARDED
 
 Flags = NDArray[np.bool_]
 Floats = NDArray[np.float64]

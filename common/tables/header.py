@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from umbel.common.errors import InputError
+from umbel.common.spreadsheet import GUARDED
 from umbel.common.table_schema import TableKeys
 from umbel.common.tables.cells import Record, check_size, comparable, shown
-from umbel.common.tables.spreadsheet import GUARDED
 
 _log = logging.getLogger(__name__)
 

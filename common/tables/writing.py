@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from umbel.common.data.source import Indices
 from umbel.common.errors import InputError
+from umbel.common.spreadsheet import as_text
 from umbel.common.tables.cells import Floats, matching
 from umbel.common.tables.kinds import fixed_kinds, infer_kind
 from umbel.common.tables.numbers import OTHER_MARK
-from umbel.common.tables.spreadsheet import as_text
 from umbel.common.tables.table import Table
 
 _BLOCK_ROWS = 10_000

@@ -1,0 +1,44 @@
+"""Showing who holds what."""
+
+import numpy as np
+
+from umbel.common.errors import one_line
+from umbel.common.partition import RANGES, classes_of, measured_skew
+from umbel.common.problem import Problem
+
+_MOST_CLIENTS, _MOST_CLASSES = 40, 12
+
+
+def holdings_table(problem: Problem) -> str:
+    data, partition = problem.data, problem.partition
+    names = data.encoding.target.classes or [f"range {n + 1}" for n in range(RANGES)]
+    holdings = partition.train.holdings(classes_of(data)[0], len(names))
+    sizes, held_out = partition.train.sizes, partition.test.sizes
+
+    def cells(counts: np.ndarray) -> list[str]:
+        if len(names) <= _MOST_CLASSES:
+            return [f"{count:,}" for count in counts]
+        largest = f"{one_line(names[counts.argmax()], 20)} ({counts.max() / counts.sum():.0%})"
+        return [str(np.count_nonzero(counts)), largest]
+
+    by_class = [one_line(name, 14) for name in names]
+    rows = [
+        ["client", "train", "test"]
+        + (by_class if len(names) <= _MOST_CLASSES else ["classes", "largest"])
+    ]
+    for cid in range(min(len(sizes), _MOST_CLIENTS)):
+        rows.append([str(cid), f"{sizes[cid]:,}", f"{held_out[cid]:,}", *cells(holdings[cid])])
+    if len(sizes) > _MOST_CLIENTS:
+        rows.append(["..."] + [""] * (len(rows[0]) - 1))
+    rows.append(["all", f"{sizes.sum():,}", f"{held_out.sum():,}", *cells(holdings.sum(0))])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"Sizes: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):,.0f}",
+            f"Measured skew: {measured_skew(holdings):.3f} "
+            "(0 if all clients have one mix of labels, 1 if no two share a label)",
+        ]
+    )

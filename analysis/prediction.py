@@ -1,0 +1,96 @@
+"""Applying a trained model to new rows or images."""
+
+import csv
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+import torch
+from torch import Tensor
+
+from umbel.analysis.trained import TrainedRun
+from umbel.common.data.holding import format_of, kind_of
+from umbel.common.data.labels import encode_labels, value_names
+from umbel.common.data.source import Source
+from umbel.common.data.table_sets import reading_keys
+from umbel.common.devices import resolve_devices
+from umbel.common.errors import InputError
+from umbel.common.evaluation import outputs_of, score
+from umbel.common.examples import Examples
+from umbel.common.spreadsheet import as_text
+from umbel.common.task import Task
+from umbel.server.progress import headline
+
+log = logging.getLogger(__name__)
+
+# With more classes, only the predicted one's probability is written.
+_MOST_PROBABILITIES = 20
+
+
+class Prediction:
+    def __init__(self, run: TrainedRun, path: Path, keep: Sequence[str], device: str) -> None:
+        """`keep` names columns to copy into the result."""
+        encoding, kind = run.encoding, kind_of(path)
+        if kind != encoding.kind and (kind != "npz" or encoding.kind == "table"):
+            raise InputError(f"{path} is of the kind {kind}, but the run's data is {encoding.kind}")
+        source = format_of(kind).open_source(path, reading_keys(run.experiment.data))
+        if not len(source):
+            raise InputError(f"{path} holds nothing to predict")
+        self._source, self._task = source, Task(encoding.target)
+        if kind == "images":
+            self._columns = {"file": [source.place(row) for row in range(len(source))]}
+        else:
+            self._columns = {"row": [str(row + 1) for row in range(len(source))]}
+        self._columns |= {name: _cells(source, name) for name in keep}
+        inputs = source.inputs(encoding.features)
+        examples = Examples(inputs, torch.zeros(len(source)), encoding.features.get("moments"))
+        model = run.model.to(resolve_devices(device)[0])
+        self._outputs = outputs_of(model, examples, run.experiment.evaluation.batch_size).cpu()
+
+    def write(self, file: TextIO) -> None:
+        texts = {name: [as_text(cell) for cell in cells] for name, cells in self._columns.items()}
+        columns = [*texts.items(), *self._answers().items()]
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(as_text(name) for name, _ in columns)
+        writer.writerows(zip(*(cells for _, cells in columns), strict=True))
+
+    def summary(self) -> str:
+        """With the scores, if the rows have labels that the run knows."""
+        text = f"Predicted {len(self._source):,} examples"
+        with suppress(InputError):
+            column = self._source.labels()
+            known = torch.from_numpy(column.values).isfinite()
+            labels = encode_labels(column, self._task.target, self._source.place)[known]
+            if len(labels):
+                figures = score(self._outputs[known], labels, self._task).named("test")
+                scores = headline(figures, "test", self._task.target.outputs == 2)
+                text += f"; on the {len(labels):,} with a label, {', '.join(scores)}"
+        return text
+
+    def _answers(self) -> dict[str, list[str]]:
+        if (classes := self._task.target.classes) is None:
+            return {"prediction": _numbers(self._task.in_units(self._outputs), ".7g")}
+        chances = self._task.logits(self._outputs)[:, : len(classes)].softmax(1)
+        best, names = chances.max(1), [as_text(name) for name in classes]
+        answers = {"prediction": [names[index] for index in best.indices.tolist()]}
+        if len(classes) > _MOST_PROBABILITIES:
+            return answers | {"probability": _numbers(best.values, ".6f")}
+        return answers | {
+            f"p({name})": _numbers(column, ".6f")
+            for name, column in zip(classes, chances.T, strict=True)
+        }
+
+
+def _numbers(values: Tensor, form: str) -> list[str]:
+    return [format(value, form) for value in values.tolist()]
+
+
+def _cells(source: Source, name: str) -> list[str]:
+    column = source.groups(name)
+    return [
+        "" if math.isnan(value) else value_names(column, column.values[row : row + 1])[0]
+        for row, value in enumerate(column.values)
+    ]

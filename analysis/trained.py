@@ -1,0 +1,37 @@
+"""A run's trained model, with what is needed to apply it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from torch import nn
+
+from umbel.common.data.data_set import DataSet
+from umbel.common.data.encoding import Encoding
+from umbel.common.errors import InputError
+from umbel.common.experiment import Table, load_experiment
+from umbel.common.models import build_model, find_factory
+from umbel.common.run_plan import EXPERIMENT_FILE, code_folder_of
+from umbel.common.schema import Experiment
+from umbel.server.weights_file import load_weights
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    experiment: Experiment
+    encoding: Encoding
+    model: nn.Module
+
+    @classmethod
+    def load(cls, folder: Path, changes: Table) -> Self:
+        if not (file := folder / EXPERIMENT_FILE).is_file():
+            raise InputError(f"{folder} is not a run folder: it has no {EXPERIMENT_FILE}")
+        if not (folder / "model.safetensors").is_file():
+            raise InputError(f"{folder} has no model yet; one is saved at each evaluated round")
+        if (encoding := Encoding.load(folder)) is None:
+            raise InputError(f"{folder} has no encoding.json; resuming the run writes one")
+        experiment = load_experiment(file, changes)
+        factory = find_factory(experiment.model, code_folder_of(file), pretrained=False)
+        model = build_model(factory, experiment, DataSet.of_sites(encoding, 1, {}, None))
+        load_weights(model, folder, "the run's model")
+        return cls(experiment, encoding, model)

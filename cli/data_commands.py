@@ -1,0 +1,140 @@
+"""`umbel init`, `umbel partition` and `umbel predict`."""
+
+import io
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from umbel.cli import frame
+from umbel.cli.app_folder import write_app_folder
+from umbel.common.errors import InputError
+from umbel.common.terminal import write_line
+
+
+class InitCommand(TyperCommand):
+    """Lets `--flower-app` stand without its folder, which Typer's options cannot."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args[-1:] == ["--flower-app"]:
+            args = [*args, "flower-app"]
+        return super().parse_args(ctx, args)
+
+
+def init(
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="A table, image folder or .npz file, or one for each site.", show_default=False
+        ),
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="What to predict. By default a guess.")
+    ] = None,
+    changes: frame.Changes = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path(
+        "experiment.toml"
+    ),
+    flower_app: Annotated[
+        Path | None,
+        typer.Option(metavar="[DIR]", help="Write a folder for `flwr run`. By default flower-app."),
+    ] = None,
+) -> None:
+    """Write a commented experiment file that fits your data."""
+    with frame.command("Some files may be missing."):
+        if bool(data) == (flower_app is not None):
+            raise InputError("say what to write: umbel init DATA, or umbel init --flower-app [DIR]")
+        if flower_app is not None:
+            write_app_folder(flower_app)
+            typer.echo(
+                f"Wrote {flower_app}. To run its experiment.toml, use `flwr run` in that folder."
+            )
+            return
+        _check_new(out)
+
+        from umbel.analysis.starter import starter_experiment
+        from umbel.common.experiment import parse_changes
+
+        given = parse_changes(changes or []) | ({"data.label": label} if label else {})
+        _write_new(out, starter_experiment(data or [], given, out.parent))
+        typer.echo(f"Wrote {out}. Check it, then run: umbel simulate {shlex.quote(str(out))}")
+
+
+def partition(
+    file: frame.File = None,
+    changes: frame.Changes = None,
+    write: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write a file for each client here.")
+    ] = None,
+) -> None:
+    """Show which client holds what."""
+    with frame.command("Some files may be missing."):
+        from umbel.common.experiment import parse_changes
+        from umbel.common.run_plan import plan_run
+
+        plan = plan_run(file, parse_changes(changes or []), None, False)
+        settings = plan.experiment.data
+        if write is not None and (write.is_file() or any(write.glob("*"))):
+            raise InputError(f"--write {write} is not an empty folder; choose another")
+        if write is not None and settings.source == "sites":
+            raise InputError("--write: the sites of this experiment have their files already")
+
+        from umbel.analysis.holdings import holdings_table
+        from umbel.analysis.site_files import load_for_writing, write_site_files
+
+        problem, holding = load_for_writing(plan)
+        write_line(sys.stdout, holdings_table(problem))
+        if write is not None:
+            written = write_site_files(problem, holding, write)
+            typer.echo(f"Wrote a file for each client in {write}. {written} runs on them.")
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="The run folder.", show_default=False)],
+    data: Annotated[
+        Path, typer.Argument(help="A table, images or an .npz file.", show_default=False)
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the result.")
+    ] = None,
+    changes: frame.Changes = None,
+    device: frame.Device = "auto",
+) -> None:
+    """Apply a run's model to new rows or images, and write the predictions as CSV."""
+    with frame.command("Nothing was predicted.", quiet=True):
+        if out is not None:
+            _check_new(out)
+
+        from umbel.analysis.prediction import Prediction
+        from umbel.analysis.trained import TrainedRun
+        from umbel.common.experiment import parse_changes
+
+        trained = TrainedRun.load(run, parse_changes(changes or []))
+        prediction = Prediction(trained, data, keep or [], device)
+        prediction.write(text := io.StringIO())
+        if out is None:
+            write_line(sys.stdout, text.getvalue().removesuffix("\n"))
+        else:
+            _write_new(out, text.getvalue())
+        write_line(sys.stderr, prediction.summary())
+
+
+def _check_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists; choose another --out")
+
+
+def _write_new(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8", newline="") as file:
+            file.write(text)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

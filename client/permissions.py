@@ -1,0 +1,61 @@
+"""What a site lets the server ask for. It imports and opens nothing on a server's word."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from umbel.common.data_schema import Data, SavedPartition, is_path
+from umbel.common.errors import InputError
+from umbel.common.own_code import is_code
+from umbel.common.schema import Experiment
+
+
+@dataclass(frozen=True)
+class Permissions:
+    # The site's own copy of the experiment, and how its owner gives that, for messages.
+    own: Experiment | None
+    option: str
+
+    def check_code(self, wanted: Experiment) -> None:
+        model = wanted.model
+        if model.is_own_code:
+            own = self._own(f"the model code {model.name!r}").model
+            # The arguments count too: the builder may well open a path that one of them names.
+            if (own.name, own.arguments) != (model.name, model.arguments):
+                raise InputError(
+                    f"the server asks for the model {model.name!r} with {model.arguments}, "
+                    f"but {self.option} permits {own.name!r} with {own.arguments}"
+                )
+        if wanted.train.loss:
+            self._own_value("train", "loss", wanted.train.loss)
+
+    def reading_keys(self, wanted: Data) -> Data:
+        """The server's keys for reading the site's own file."""
+        vectors = wanted.vectors and self._own_value("data", "vectors", wanted.vectors)
+        return wanted.model_copy(update={"vectors": vectors})
+
+    def with_own_paths(self, wanted: Experiment) -> Experiment:
+        """For a client that takes its share of the experiment's one source."""
+        data, partition = self.reading_keys(wanted.data), wanted.partition
+        keys = ["source"] * (not data.is_built_in) + ["test"] * bool(data.test)
+        paths = {key: self._own_value("data", key, getattr(data, key)) for key in keys}
+        if isinstance(partition, SavedPartition):
+            path = self._own_value("partition", "path", partition.path)
+            partition = partition.model_copy(update={"path": path})
+        update = {"data": data.model_copy(update=paths), "partition": partition}
+        return wanted.model_copy(update=update)
+
+    def _own(self, what: str) -> Experiment:
+        if self.own is None:
+            raise InputError(
+                f"the server asks for {what}, and a client imports and opens nothing on a "
+                f"server's word; pass {self.option} with a file that names it"
+            )
+        return self.own
+
+    def _own_value(self, section: str, key: str, wanted: str) -> Any:
+        """The site's own path, or the same code as the server's."""
+        what = f"{section}.{key}" + (f" = {wanted!r}" if is_code(wanted) else "")
+        value = getattr(getattr(self._own(what), section), key, None)
+        if value is None or (value != wanted if is_code(wanted) else not is_path(value)):
+            raise InputError(f"the server asks for {what}, but {self.option} does not name it")
+        return value

@@ -1,0 +1,44 @@
+"""Turning the sites' reports into the run's one encoding."""
+
+import logging
+from collections.abc import Mapping
+
+from umbel.common.data.encoding import Encoding
+from umbel.common.data.holding import Part, Report, format_of
+from umbel.common.data.labels import agree_on_target, declared_target
+from umbel.common.data_schema import Data
+from umbel.common.errors import InputError, listing, one_line
+
+log = logging.getLogger(__name__)
+
+
+def agree(settings: Data, reports: Mapping[str, Report], test: Part | None = None) -> Encoding:
+    """The keys of `reports` name the sites in messages. A test set adds only its classes."""
+    first, kind = next((site, report.kind) for site, report in reports.items())
+    for site, report in reports.items():
+        if report.kind != kind:
+            raise InputError(f"{first} has data of the kind {kind}, but {site} has {report.kind}")
+        if not report.examples:
+            raise InputError(f"{site} has no examples left to train on; lower data.test_share")
+    if settings.declared:
+        target, features = declared_target(settings), format_of(kind).declared(settings)
+    else:
+        labels = {site: report.labels for site, report in reports.items() if report.labels}
+        if silent := [site for site in reports if site not in labels]:
+            raise InputError(f"{silent[0]} reported nothing about its data")
+        if test is not None:
+            labels["the test set"] = test.report_labels(kind, settings, counted=False)
+        target = agree_on_target(labels, kind, settings)
+        inputs = {site: report.inputs or {} for site, report in reports.items()}
+        features = format_of(kind).agree(settings, inputs)
+    return Encoding(kind=kind, target=target, features=features)
+
+
+def announce(encoding: Encoding, settings: Data) -> None:
+    for line in format_of(encoding.kind).describe(encoding.features):
+        log.info("%s", line)
+    if classes := encoding.target.classes:
+        log.info("The label has %d classes: %s", len(classes), listing(map(one_line, classes)))
+    else:
+        hint = "" if settings.task else '; for classes, set data.task = "classification"'
+        log.info("The label is a quantity, so this is regression%s", hint)

@@ -1,0 +1,67 @@
+"""How a run's data becomes tensors. It is agreed once, sent to clients, and stored with the run."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from umbel.common.errors import InputError
+from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.sections import Positive, Section, parse
+
+ENCODING_FILE = "encoding.json"
+
+Kind = Literal["table", "images", "npz", "code"]
+
+
+class Target(Section):
+    """The classes in the order of the model's outputs. Without them, a number to standardise."""
+
+    classes: list[str] | None = None
+    # Each class's training examples, over all clients.
+    counts: list[Annotated[int, Field(ge=0)]] | None = None
+    mean: float = 0.0
+    deviation: Positive = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.classes else 1
+
+
+class Encoding(Section):
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    target: Target
+    features: dict[str, Any]
+    # For one source: a checksum of its labels, which tells when a machine has other data.
+    checksum: int | None = None
+    # For a file at each site: how many training examples each has. Clients are told none.
+    site_sizes: list[int] | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.features["shape"])
+
+    @property
+    def from_sites(self) -> bool:
+        return self.site_sizes is not None
+
+    def for_clients(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True) | ({"site_sizes": []} if self.from_sites else {})
+
+    def save(self, folder: Path) -> None:
+        text = json.dumps(self.model_dump(exclude_none=True), indent=1)
+        write_atomically(folder / ENCODING_FILE, f"{text}\n".encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        if not (path := folder / ENCODING_FILE).exists():
+            return None
+        try:
+            table = json.loads(path.read_bytes())
+            version = int(table["format_version"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        check_format_version(path, version)
+        return parse(cls, table, str(path))

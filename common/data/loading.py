@@ -1,0 +1,127 @@
+"""From an experiment's [data] to a DataSet."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from umbel.common.arrays import raw_bytes
+from umbel.common.data import image_sets
+from umbel.common.data.agreement import agree, announce
+from umbel.common.data.data_set import DataSet
+from umbel.common.data.encoding import Encoding, Target
+from umbel.common.data.holding import Holding, Part, Report, open_test
+from umbel.common.data.source import Indices, fold
+from umbel.common.data.table_sets import open_table_set
+from umbel.common.data_schema import IMAGE_SETS, SITES, TABLE_SETS, Data
+from umbel.common.errors import InputError
+
+
+def load_data(settings: Data, code_folder: Path, encoding: Encoding | None = None) -> DataSet:
+    """All of an experiment's data, from this machine. `encoding` is one that is already agreed."""
+    if settings.source in IMAGE_SETS:
+        return _image_set(settings)
+    if settings.source == SITES:
+        return _all_sites(settings, code_folder, encoding)
+    return data_of(open_holding(settings, code_folder), settings, encoding)
+
+
+def open_holding(settings: Data, code_folder: Path) -> Holding:
+    """The one source of an experiment, with its test set."""
+    if settings.source in TABLE_SETS:
+        holding = open_table_set(settings)
+    else:
+        holding = Holding.open(settings.source, settings, code_folder)
+    if settings.test is None:
+        return holding
+    kind, test = open_test(settings.test, settings, code_folder)
+    if kind != holding.kind:
+        raise InputError(f"data.test is of the kind {kind}, but data.source is {holding.kind}")
+    return replace(holding, test=test)
+
+
+def data_of(holding: Holding, settings: Data, agreed: Encoding | None) -> DataSet:
+    encoding = agreed or agree(settings, {"the data": holding.report(settings)})
+    train, test = holding.examples(encoding)
+    checksum = zlib.crc32(raw_bytes(test.labels), zlib.crc32(raw_bytes(train.labels)))
+    if agreed is None:
+        encoding = encoding.model_copy(update={"checksum": checksum})
+        announce(encoding, settings)
+    elif checksum != agreed.checksum:
+        raise InputError(f"{settings.source} does not hold the rows that the run started with")
+    return replace(DataSet.in_memory(encoding, train, test), groups=partial(_groups, holding))
+
+
+def server_data(
+    settings: Data, code_folder: Path, reports: Mapping[str, Report] | Encoding
+) -> DataSet:
+    """What a server has when the sites keep their files: an encoding, and perhaps a test set."""
+    kind, test = open_test(settings.test, settings, code_folder) if settings.test else (None, None)
+    if isinstance(reports, Encoding):
+        encoding = reports
+    else:
+        sizes = [report.examples for report in reports.values()]
+        encoding = agree(settings, reports, test).model_copy(update={"site_sizes": sizes})
+        announce(encoding, settings)
+    examples = None
+    if kind and test:
+        examples, _ = Holding(kind, test, test._replace(rows=test.rows[:0])).examples(encoding)
+    return DataSet.of_sites(encoding, len(encoding.site_sizes or ()), {}, examples)
+
+
+def _all_sites(settings: Data, code_folder: Path, agreed: Encoding | None) -> DataSet:
+    if not settings.sites:
+        raise InputError(
+            "data.source is not set, so each client brings its own file; "
+            "to run on one machine, list those files in data.sites, or give one data.source"
+        )
+    holdings = [Holding.open(name, settings, code_folder) for name in settings.sites]
+    reports = agreed or {
+        f"client {cid} ({Path(name).name})": holding.report(settings)
+        for cid, (name, holding) in enumerate(zip(settings.sites, holdings, strict=True))
+    }
+    server = server_data(settings, code_folder, reports)
+    if server.encoding.site_sizes != [len(holding.train.rows) for holding in holdings]:
+        raise InputError("data.sites do not hold the rows that the run started with")
+    sites = {cid: holding.examples(server.encoding) for cid, holding in enumerate(holdings)}
+    return DataSet.of_sites(server.encoding, len(sites), sites, server.test())
+
+
+def _image_set(settings: Data) -> DataSet:
+    found = image_sets.load(settings.source, settings)
+    features = {"shape": list(found.input_shape), "moments": found.test().moments}
+    encoding = Encoding(kind="images", target=Target(classes=found.classes), features=features)
+
+    def groups(column: str) -> tuple[Indices, Indices]:
+        if found.identities is None or column != "identity":
+            has = "only 'identity'" if found.identities else "no columns"
+            raise InputError(f"partition.column: {settings.source} has {has}")
+        train, test = found.identities()
+        return train.numpy(), test.numpy()
+
+    return DataSet(encoding, found.train, found.train_labels, found.test, found.test, groups)
+
+
+def _groups(holding: Holding, name: str) -> tuple[Indices, Indices]:
+    def values(part: Part) -> list[Any]:
+        column = part.source.groups(name)
+        names = [fold(name) for name in column.names or ()]
+        return [
+            None if math.isnan(value) else names[int(value)] if names else value
+            for value in column.values[part.rows].tolist()
+        ]
+
+    train, test = values(holding.train), values(holding.test)
+    if None in train:
+        place = holding.train.source.place(int(holding.train.rows[train.index(None)]))
+        raise InputError(f"partition.column: {place} has no value for '{name}'")
+    numbers = {value: number for number, value in enumerate(sorted(set(train)))}
+    return (
+        np.array([numbers[value] for value in train], np.int64),
+        np.array([numbers.get(value, -1) for value in test], np.int64),
+    )

@@ -1,0 +1,73 @@
+"""The built-in tables: their files as published, and the keys with which to read them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from umbel.common.data.holding import Holding, Part, format_of
+from umbel.common.data.lookup import find_folder
+from umbel.common.data.source import Column
+from umbel.common.data_schema import Data
+from umbel.common.errors import InputError
+
+_NEWS_CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
+_NEWS_COLUMNS = ["title", "description"]
+_KEYS: dict[str, dict[str, Any]] = {
+    "bank-marketing": {"label": "y"},
+    "ag-news": {"label": "class", "header": ["class", *_NEWS_COLUMNS], "text": _NEWS_COLUMNS},
+    "splice": {
+        "label": "class",
+        "header": ["class", "name", "sequence"],
+        "sequence": ["sequence"],
+        # The name gives the class away.
+        "drop": ["name"],
+    },
+}
+
+
+def reading_keys(settings: Data) -> Data:
+    """The experiment's keys, on top of those of its built-in table if it has one."""
+    keys = _KEYS.get(settings.source, {})
+    update = {key: value for key, value in keys.items() if getattr(settings, key) is None}
+    if "drop" in keys:
+        update["drop"] = [*keys["drop"], *(settings.drop or ())]
+    return settings.model_copy(update=update)
+
+
+def open_table_set(settings: Data) -> Holding:
+    settings, test = reading_keys(settings), None
+    if settings.source == "bank-marketing":
+        train = _open(_file(settings, "bank-additional-full.csv", "bank-full.csv"), settings)
+    elif settings.source == "splice":
+        train = _open(_file(settings, "splice.data"), settings)
+        # A repeated sequence could land on both sides of the split.
+        _, firsts = np.unique(train.source.groups("sequence").values, return_index=True)
+        train = train._replace(rows=np.sort(firsts))
+    else:
+        train = _news(_file(settings, "train.csv", "train-subset.csv"), settings)
+        test = _news(_file(settings, "test.csv"), settings)
+    return Holding.of("table", train, test, settings)
+
+
+def _news(path: Path, settings: Data) -> Part:
+    """The published files count classes from 1. A subset has joined text, and counts from 0."""
+    if is_subset := path.name.startswith("train-subset"):
+        settings = settings.model_copy(update={"header": ["text", "class"], "text": ["text"]})
+    part = _open(path, settings)
+    values = part.labels.values - (not is_subset)
+    if part.labels.names is not None or not np.isin(values, range(4)).all():
+        raise InputError(f"{path} does not have the four classes of AG News")
+    return part._replace(labels=Column(values, _NEWS_CLASSES))
+
+
+def _open(path: Path, settings: Data) -> Part:
+    return Part.labelled(format_of("table").open_source(path, settings), settings)
+
+
+def _file(settings: Data, *names: str) -> Path:
+    folder = find_folder(settings.source)
+    paths = [folder / f"{name}{end}" for name in names for end in ("", ".gz")] if folder else []
+    if found := next((path for path in paths if path.is_file()), None):
+        return found
+    raise InputError(f"data.source: put {names[0]} in $UMBEL_DATA/{settings.source}/")

@@ -1,0 +1,39 @@
+"""Versioned files that are replaced whole or not at all."""
+
+import os
+from pathlib import Path
+
+from umbel.common.errors import InputError, RunError
+
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        _sync_folder(path.parent)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_format_version(origin: Path | str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format {version}; this Umbel reads up to {FORMAT_VERSION}, so upgrade it"
+        )
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut. Windows cannot open a folder for this."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,39 @@
+"""Finding out before round 1 that a model, or a loss, does not fit the data."""
+
+import torch
+from torch import Tensor, nn
+
+from umbel.common.errors import InputError
+from umbel.common.evaluation import outputs_of
+from umbel.common.examples import Examples
+from umbel.common.problem import Problem
+
+
+def check_model_fits(model: nn.Module, problem: Problem) -> None:
+    data, task = problem.data, problem.task
+    labels = torch.zeros(2) if task.is_regression else torch.full((2,), data.num_classes - 1)
+    if len(test := data.test()):
+        sample = test.subset(torch.arange(2) % len(test))
+    else:
+        sample = Examples(torch.zeros(2, *data.input_shape), labels)
+    goal = "predict a number" if task.is_regression else f"score {data.num_classes} classes"
+    try:
+        outputs = outputs_of(model, sample, 2)
+        if task.is_regression:
+            fits = outputs.numel() == 2
+        else:
+            fits = (logits := task.logits(outputs)).ndim == 2 and len(logits.T) >= data.num_classes
+        if not fits:
+            raise ValueError(f"for 2 examples, its output has shape {list(outputs.shape)}")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"model: it cannot {goal} from inputs of shape {list(data.input_shape)}: {error}"
+        ) from error
+    try:
+        loss = task.loss(outputs.requires_grad_(), labels)
+    except Exception as error:
+        raise InputError(f"train.loss: calling it with (outputs, labels) gave {error!r}") from error
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
+        raise InputError("train.loss: it should return the batch's mean, as a tensor with gradient")

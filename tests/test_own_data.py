@@ -1,0 +1,330 @@
+"""The user's files and code, in the simulator and at real sites."""
+
+import csv
+import io
+import json
+import os
+import re
+import subprocess
+import sysconfig
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+import tomli_w
+import torch
+from helpers import ROOT, rows, same_bits, saved_model
+from PIL import Image
+from processes import free_address
+from test_grpc import TIMES
+
+from umbel.common import InputError
+from umbel.common.data import stream
+from umbel.simulation import simulate
+
+BASE = {
+    "rounds": 4,
+    "model": {"hidden": [8]},
+    "train": {"lr": 0.1},
+    "simulation": {"batched": False, "threads": 1},
+}
+
+
+def patients(count=120, seed=0):
+    rng = np.random.default_rng(seed)
+    age, smoker = rng.normal(60, 12, count).round(1), rng.choice(["no", "yes", "once"], count)
+    risk = (age - 60) / 12 + (smoker == "yes")
+    return pd.DataFrame(
+        {
+            "age": age,
+            "smoker": smoker,
+            "ward": rng.choice(["A", "B", "C"], count),
+            "days": (10 + 3 * risk).round(2),
+            "outcome": np.select([risk > 1.2, risk > 0], ["severe", "mild"], "well"),
+        }
+    )
+
+
+def save(table, path, **options):
+    table.to_csv(path, index=False, **options)
+    return str(path)
+
+
+def site_files(folder, tables):
+    return [save(table, folder / f"site-{cid}.csv") for cid, table in enumerate(tables)]
+
+
+def write_experiment(folder, data, **sections):
+    table = BASE | {"data": {"label": "outcome", **data}, "partition": {"clients": 3}} | sections
+    (folder / "experiment.toml").write_text(tomli_w.dumps(table))
+    return folder / "experiment.toml"
+
+
+def run(data, changes=None, **options):
+    experiment = BASE | {"data": {"label": "outcome", **data}}
+    return simulate(experiment, changes=changes, device="cpu", **options)
+
+
+def test_the_tutorial_runs_as_written(tmp_path):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S))
+    address = free_address()
+    script = script.replace("fl-client", f"fl-client --wait 120 --server {address}")
+    script = script.replace("flower-server", f"flower-server --address {address}")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "XDG_STATE_HOME": str(tmp_path)}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True, timeout=300)
+    last = rows(tmp_path / "hospitals/run/metrics.csv")[-1]
+    assert float(last["test_accuracy"]) > 0.9
+    assert float(last["test_auc"]) > 0.95
+    predictions = pd.read_csv(tmp_path / "hospitals/predictions.csv")
+    assert list(predictions) == ["row", "patient", "prediction", "p(benign)", "p(malignant)"]
+    from sklearn.datasets import load_breast_cancer
+
+    truth = load_breast_cancer(as_frame=True).target.sample(frac=1, random_state=0)[559:]
+    assert ((predictions.prediction == "benign") == truth.to_numpy()).sum() >= 9
+
+
+@pytest.mark.parametrize("label", ["outcome", "days"])
+def test_sites_over_grpc_equal_the_simulator_and_resume(launch, tmp_path, label):
+    first, second, third = (patients(seed=seed) for seed in range(3))
+    tables = [first, second[second.outcome != "severe"], third[third.smoker != "once"]]
+    files = site_files(tmp_path, tables)
+    file = write_experiment(tmp_path, {"sites": files, "label": label})
+    launch.simulator(file, "--out", "local").succeeds()
+    save(tables[2][tables[2].columns[::-1]], files[2], sep=";", decimal=",")
+    for rounds in (2, 4):
+        server = launch.server(file, "--out", "grpc", "--resume", "--set", f"rounds={rounds}")
+        clients = [launch.client(cid, "--data", files[cid]) for cid in range(3)]
+        for process in (server, *clients):
+            process.succeeds()
+    assert same_bits(saved_model(tmp_path / "grpc"), saved_model(tmp_path / "local"))
+    found, expected = (rows(tmp_path / name / "metrics.csv", TIMES) for name in ("grpc", "local"))
+    assert found == expected
+    assert found[-1]["test_r2" if label == "days" else "test_auc"]
+
+
+def test_clients_own_files_replace_the_experiments_source(launch, tmp_path):
+    files = site_files(tmp_path, [patients(seed=seed) for seed in range(3)])
+    test = save(patients(seed=9), tmp_path / "test.csv")
+    server = launch.server(write_experiment(tmp_path, {"source": "absent.csv", "test": test}))
+    for process in (*(launch.client(cid, "--data", files[cid]) for cid in range(3)), server):
+        process.succeeds()
+    expected = run({"sites": files, "test": test}).model.state_dict()
+    assert same_bits(saved_model(tmp_path / "runs/experiment-1"), expected)
+
+
+def test_one_file_is_shared_out_over_grpc_only_with_the_sites_permission(launch, tmp_path):
+    file = write_experiment(tmp_path, {"source": save(patients(), tmp_path / "all.csv")})
+    server = launch.server(file, "--out", "grpc")
+    clients = [launch.client(cid, "--experiment", file) for cid in (0, 1)]
+    launch.client(2).refuses("the server asks for data.source")
+    for process in (*clients, server):
+        process.succeeds()
+    assert "client 2 is left out" in server.output
+    assert {row["examples"] for row in rows(tmp_path / "grpc/clients.csv")} == {"32", ""}
+
+
+def test_a_mismatch_names_the_site_and_the_column(launch, tmp_path):
+    files = site_files(tmp_path, [patients(), patients().drop(columns="age"), patients()])
+    server = launch.server(write_experiment(tmp_path, {}), "--out", "run")
+    clients = [launch.client(cid, "--data", files[cid]) for cid in range(3)]
+    server.refuses("client 1")
+    assert "'age'" in server.output
+    assert [client.wait() for client in clients] == [1, 1, 1]
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_bad_cell_is_quoted_at_the_site_alone(launch, tmp_path):
+    table = patients().astype({"age": object})
+    table.loc[7, "age"] = "see Dr Secret"
+    files = site_files(tmp_path, [patients(), table, patients()])
+    server = launch.server(write_experiment(tmp_path, {}))
+    clients = [launch.client(cid, "--data", files[cid]) for cid in range(3)]
+    clients[1].refuses("Secret")
+    server.refuses("client 1 cannot take part")
+    assert "Secret" not in server.output
+
+
+def test_a_client_without_its_file_is_named(launch, tmp_path):
+    file = save(patients(), tmp_path / "site.csv")
+    server = launch.server(write_experiment(tmp_path, {}))
+    launch.client(0, "--data", file), launch.client(1), launch.client(2, "--data", file)
+    server.refuses("--cid 1 came without")
+    launch.client(1, "--data", "nowhere.csv").refuses("--data nowhere.csv does not exist")
+
+
+def test_under_a_declared_schema_sites_report_only_their_size(tmp_path):
+    from umbel.common.data.holding import Holding
+    from umbel.common.data_schema import Data
+
+    columns = {"age": {"mean": 60.0, "deviation": 12.0}, "smoker": {"categories": ["no", "yes"]}}
+    data = {"declared": True, "classes": ["well", "mild", "severe"], "columns": columns}
+    data |= {
+        "sites": site_files(tmp_path, [patients(), patients(seed=1)]),
+        "drop": ["ward", "days"],
+    }
+    assert run(data, {"rounds": 15}).metrics.test_accuracy.iloc[-1] > 0.7
+    settings = Data(label="outcome", **data)
+    report = Holding.open(data["sites"][0], settings, tmp_path).report(settings)
+    assert report.model_dump(exclude_none=True) == {"kind": "table", "examples": 96}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.assign(outcome=[0, 1] * 60), r"labels at client 1 .* are numbers \(0, 1\)"),
+        (lambda t: t.assign(outcome=t.days), "label is text at client 0.* a quantity at client 1"),
+        (lambda t: t.assign(outcome=t.outcome.mask(t.index == 4)), "line 6.* has no label"),
+    ],
+)
+def test_labels_that_cannot_be_right_are_refused(tmp_path, spoil, message):
+    with pytest.raises(InputError, match=message):
+        run({"sites": site_files(tmp_path, [patients(), spoil(patients())])})
+
+
+def test_rows_without_a_label_are_dropped_only_on_request(tmp_path, caplog):
+    table = patients()
+    kept = run({"source": save(table[3:], tmp_path / "kept.csv")}).model.state_dict()
+    table.loc[:2, "outcome"] = None
+    dropped = run({"source": save(table, tmp_path / "all.csv"), "unlabelled": "drop"})
+    assert same_bits(dropped.model.state_dict(), kept)
+    assert "like 2 more; they are left out" in caplog.text
+
+
+def test_a_run_does_not_resume_on_other_rows(tmp_path):
+    data = {"source": save(patients(), tmp_path / "all.csv")}
+    run(data, out=tmp_path / "run")
+    save(patients(seed=1), tmp_path / "all.csv")
+    with pytest.raises(InputError, match="does not hold the rows that the run started with"):
+        run(data, {"rounds": 6}, out=tmp_path / "run", resume=True)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_streamed_inputs_give_the_same_model(tmp_path, monkeypatch, batched):
+    data = {"sites": site_files(tmp_path, [patients(), patients(seed=1)])}
+    held = run(data, {"simulation.batched": batched}).model.state_dict()
+    monkeypatch.setattr(stream, "_MOST_HELD_BYTES", 0)
+    assert same_bits(run(data, {"simulation.batched": batched}).model.state_dict(), held)
+
+
+def test_partition_shows_and_writes_a_column_partition(launch, tmp_path):
+    table = patients()
+    partition = {"clients": 3, "scheme": "column", "column": "Ward"}
+    source = {"source": save(table, tmp_path / "all.csv"), "drop": ["ward"]}
+    file = write_experiment(tmp_path, source, partition=partition)
+    shown = launch("umbel", "partition", file, "--write", "sites").succeeds().output
+    written = [
+        pd.read_csv(tmp_path / f"sites/{n}.csv") for n in ("client-0", "client-1", "client-2")
+    ]
+    assert [set(part.ward) for part in written] == [{"A"}, {"B"}, {"C"}]
+    whole = pd.concat([*written, pd.read_csv(tmp_path / "sites/test.csv")])
+    assert sorted(map(tuple, whole.to_numpy())) == sorted(map(tuple, table.to_numpy()))
+    tested = (table.ward == "B").sum() - len(written[1])
+    counts = written[1].outcome.value_counts().sort_index()
+    assert f"1 {len(written[1])} {tested} {' '.join(map(str, counts))}" in " ".join(shown.split())
+    assert "Measured skew: 0." in shown
+    launch.simulator("sites/experiment.toml").succeeds()
+    launch("umbel", "partition", file, "--write", "sites").refuses("is not an empty folder")
+    launch("umbel", "partition", file, "--set", "partition.clients=4").refuses("set it to 3")
+
+
+def test_init_then_simulate_then_predict_a_quantity(launch, tmp_path):
+    table = patients(400).drop(columns="outcome")
+    table.insert(0, "Patient ID", [f"=P{number}" for number in range(400)])
+    save(table, tmp_path / "my table.csv", sep=";")
+    launch("umbel", "init", "my table.csv", "--out", "in/it.toml").succeeds()
+    assert tomllib.loads((tmp_path / "in/it.toml").read_text())["data"] == {
+        "source": "../my table.csv",
+        "label": "days",
+        "drop": ["Patient ID"],
+        "task": "regression",
+    }
+    launch("umbel", "init", "my table.csv", "--out", "in/it.toml").refuses("already exists")
+    launch.simulator("in/it.toml", "--out", "run").succeeds()
+    save(table[:5].drop(columns="days"), tmp_path / "new.csv")
+    arguments = ("predict", "run", "new.csv", "--keep", "patient id", "--out", "answers.csv")
+    launch("umbel", *arguments).succeeds()
+    answers = pd.read_csv(tmp_path / "answers.csv")
+    assert answers.prediction.tolist() == pytest.approx(table.days[:5].tolist(), abs=1.0)
+    assert answers["patient id"][0] == "'=P0"
+    launch("umbel", *arguments).refuses("already exists")
+    save(table.drop(columns="age"), tmp_path / "new.csv")
+    launch("umbel", "predict", "run", "new.csv").refuses("age")
+    launch("umbel", "predict", ".", "new.csv").refuses("is not a run folder")
+
+
+def test_init_then_simulate_then_predict_images(launch, tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(60):
+        name = ("dark", "light")[index % 2]
+        (folder := tmp_path / "photos" / name).mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(0, 100, (16, 16, 3), np.uint8)
+        pixels[:8] += 150 * (index % 2)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    launch("umbel", "init", "photos", "--set", "rounds=4").succeeds()
+    launch.simulator("experiment.toml", "--out", "run").succeeds()
+    output = launch("umbel", "predict", "run", "photos/light").succeeds().output
+    answers = list(csv.DictReader(io.StringIO(output[: output.index("Predicted 30")])))
+    assert [answer["prediction"] for answer in answers] == ["light"] * 30
+
+
+def test_a_built_in_set_is_written_as_arrays_which_its_run_predicts(launch, tmp_path):
+    launch("umbel", "partition", "--write", "sites").succeeds()
+    launch.simulator("--out", "run", "--set", "rounds=2").succeeds()
+    output = launch("umbel", "predict", "run", "sites/test.npz").succeeds().output
+    accuracy = float(rows(tmp_path / "run/metrics.csv")[-1]["test_accuracy"])
+    assert f"on the 360 with a label, accuracy {accuracy:.2%}" in output
+
+
+OWN_CODE = """
+import torch
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 90
+
+    def __getitem__(self, row):
+        return torch.eye(3)[row % 3] + 0.1 * torch.randn(3), row % 3
+
+def load():
+    return Noisy(), Noisy()
+
+def build(input_shape, num_classes, bias):
+    return torch.nn.Linear(input_shape[0], num_classes, bias=bias)
+
+def loss(outputs, labels):
+    return torch.nn.functional.cross_entropy(outputs, labels, label_smoothing=0.1)
+"""
+
+
+def test_own_data_model_and_loss_repeat_over_grpc(launch, tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_CODE)
+    table = {"rounds": 4, "data": {"source": "mine:load"}, "partition": {"clients": 2}}
+    table |= {"model": {"name": "mine:build", "bias": False}}
+    (file := tmp_path / "own.toml").write_text(
+        tomli_w.dumps(table | {"train": {"loss": "mine:loss", "lr": 0.5}})
+    )
+    clients = [launch.client(cid, "--experiment", file) for cid in range(2)]
+    simulator = launch.simulator(file, "--out", "local")
+    for process in (launch.server(file, "--out", "grpc"), *clients, simulator):
+        process.succeeds()
+    assert same_bits(saved_model(tmp_path / "grpc"), saved_model(tmp_path / "local"))
+    assert float(rows(tmp_path / "grpc/metrics.csv")[-1]["test_accuracy"]) == 1
+    assert "ordinary loop" in json.loads((tmp_path / "local/run.json").read_text())["path"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (iter([]), "should be a Dataset with a length"),
+        ([torch.zeros(3)] * 9, r"should hold \(input, label\) pairs"),
+        ([(torch.zeros(3), torch.zeros(2))] * 9, "one class or number"),
+        ([(torch.zeros(3), 1)] * 9, "every example has the label"),
+        ([(torch.tensor([1 / (n - 4) if n != 4 else np.nan]), n % 2) for n in range(9)], "row 4"),
+    ],
+)
+def test_a_faulty_data_set_is_explained(data, message):
+    with pytest.raises(InputError, match=message):
+        simulate(train_data=data)
