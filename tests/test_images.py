@@ -1,8 +1,10 @@
+import gzip
 import json
 import logging
 import pickle
 import re
 import shutil
+import struct
 import tarfile
 import zipfile
 from pathlib import Path
@@ -13,7 +15,7 @@ import torch
 from PIL import Image
 
 from umbel.common import InputError
-from umbel.common.data import images, npz
+from umbel.common.data import image_sets, images, npz
 from umbel.common.data.stream import Stream
 from umbel.common.data_schema import Data
 from umbel.common.model_schema import Model
@@ -257,3 +259,128 @@ def test_synthetic_mirna_arrays_feed_the_gru_and_the_mlp(tmp_path, settings, sha
     features = agreed(npz, source)
     model = find_factory(settings, tmp_path)(features["shape"], 2, **settings.arguments)
     assert model(source.inputs(features)).shape == (4, 2)
+
+
+@pytest.fixture
+def set_folder(tmp_path, monkeypatch):
+    """Makes the folder of a built-in set, which also keeps it from being downloaded."""
+    monkeypatch.setenv("UMBEL_DATA", str(tmp_path))
+
+    def make(name):
+        (tmp_path / name).mkdir()
+        return tmp_path / name
+
+    return make
+
+
+def python2_batch(key, labels, pixels):
+    """The opcodes of CIFAR's files, whose strings and pixels are Python 2 byte strings."""
+
+    def text(raw):
+        return b"T" + struct.pack("<I", len(raw)) + raw
+
+    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNN" + b"J\xff\xff\xff\xff" * 2
+    array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01"
+    array += b"K%cM\x00\x0c\x86" % len(labels) + dtype + b"K\x00tb\x89" + text(pixels) + b"tb"
+    numbers = b"](" + b"".join(b"K%c" % label for label in labels) + b"e"
+    return b"\x80\x02}(" + text(b"data") + array + text(key) + numbers + b"u."
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_cifar10_is_read_from_its_pickles(set_folder, tmp_path, packed):
+    folder = set_folder("cifar10")
+    batches = (tmp_path if packed else folder) / "cifar-10-batches-py"
+    batches.mkdir()
+    for n, name in enumerate(["test_batch", *(f"data_batch_{n}" for n in range(1, 6))]):
+        planes = bytes([n] * 1024 + [100] * 1024 + [200] * 1024)
+        (batches / name).write_bytes(python2_batch(b"labels", [n + 3], planes))
+    if packed:
+        shutil.make_archive(folder / "cifar-10-python", "gztar", tmp_path, batches.name)
+    data = image_sets.load("cifar10", PLAIN)
+    assert data.train_labels().tolist() == [4, 5, 6, 7, 8]
+    assert data.train().inputs[1, :, 31, 31].tolist() == [2, 100, 200]
+    assert data.classes[data.test().labels[0]] == "cat"
+
+
+def test_cifar100_is_read_and_runs_no_code(set_folder):
+    folder = set_folder("cifar100")
+    (folder / "meta").write_bytes(pickle.dumps({"fine_label_names": ["apple", "bear"]}, 2))
+    (folder / "test").write_bytes(python2_batch(b"fine_labels", [1, 0], bytes(2 * 3072)))
+    (folder / "train").write_bytes(pickle.dumps({"data": print}, 3))
+    data = image_sets.load("cifar100", PLAIN)
+    assert (data.classes, data.test().labels.tolist()) == (["apple", "bear"], [1, 0])
+    with refused("train is damaged (it asks to run builtins.print)"):
+        data.train()
+
+
+def test_cifar10_is_read_from_image_archives(set_folder, tmp_path):
+    folder = set_folder("cifar10")
+    (folder / "train.tar.gz").write_text("never opened")
+    for n, name in enumerate(["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]):
+        save(tmp_path / "test" / name / "0000.jpg", (20 * n,) * 3, (32, 32))
+    shutil.make_archive(folder / "test", "gztar", tmp_path, "test")
+    test = image_sets.load("cifar10", PLAIN).test()
+    assert test.labels.tolist() == (test.inputs[:, 0, 0, 0] / 20).tolist() == list(range(10))
+
+
+def test_svhn_has_its_zero_back(set_folder):
+    from scipy.io import savemat
+
+    pixels = np.zeros((32, 32, 3, 2), np.uint8)
+    pixels[4, 5, 2, 1] = 9
+    savemat(set_folder("svhn") / "train_32x32.mat", {"X": pixels, "y": [[10], [3]]})
+    data = image_sets.load("svhn", PLAIN)
+    assert data.train_labels().tolist() == [0, 3]
+    assert data.train().inputs.nonzero().tolist() == [[1, 2, 4, 5]]
+    with refused("lacks test_32x32.mat"):
+        data.test()
+
+
+@pytest.mark.parametrize(
+    ("name", "stem", "label", "shown", "spot"),
+    [
+        ("emnist", "emnist-balanced-test", 46, "t_small", [1, 0]),
+        ("fashion-mnist", "t10k", 9, "Ankle boot", [0, 1]),
+    ],
+)
+def test_idx_images_are_upright(set_folder, name, stem, label, shown, spot):
+    folder = set_folder(name)
+    pixels = struct.pack(">4I", 0x803, 1, 28, 28) + bytes([0, 255]) + bytes(782)
+    (folder / f"{stem}-images-idx3-ubyte.gz").write_bytes(gzip.compress(pixels))
+    (folder / f"{stem}-labels-idx1-ubyte").write_bytes(struct.pack(">2IB", 0x801, 1, label))
+    data = image_sets.load(name, PLAIN)
+    assert data.test().inputs[0, 0].nonzero().tolist() == [spot]
+    assert data.classes[data.test().labels[0]] == data.classes[-1] == shown
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_celeba_splits_each_person_who_has_ten_images(set_folder, tmp_path, packed):
+    folder, people = set_folder("celeba"), [7, 5] * 9 + [7] + [2] * 11
+    names = [f"{n:06}.jpg" for n in range(len(people))]
+    for n, name in enumerate(names):
+        save((tmp_path if packed else folder) / "img_align_celeba" / name, (n,) * 3, (178, 218))
+    if packed:
+        shutil.make_archive(folder / "img_align_celeba", "zip", tmp_path, "img_align_celeba")
+    (folder / "identity_CelebA.txt").write_text("".join(map("{} {}\n".format, names, people)))
+    rows = "".join(f"{name}  1 {1 if n % 2 else -1:2}\r\n" for n, name in enumerate(names))
+    (folder / "list_attr_celeba.txt").write_text(f"30\r\nBig_Nose Smiling \r\n{rows}")
+
+    data = image_sets.load("celeba", PLAIN)
+    train, test = data.identities()
+    assert (train.tolist(), test.tolist()) == ([7] * 8 + [2] * 8, [7, 7, 2, 2, 2])
+    assert data.test().labels.tolist() == [0, 0, 1, 0, 1]
+    pixels = pickle.loads(pickle.dumps(data.test())).inputs.index_select(0, torch.arange(5))
+    assert pixels.shape[1:] == data.input_shape == (3, 100, 100)
+    assert pixels[:, 0, 0, 0].tolist() == [16, 18, 27, 28, 29]
+    assert image_sets.load("celeba", Data(label="big nose")).train_labels().all()
+    with refused("did you mean 'Smiling'?"):
+        image_sets.load("celeba", Data(label="Smilling"))
+
+
+def test_a_set_that_cannot_be_fetched_names_its_files(tmp_path, monkeypatch):
+    # The cache cannot be made, so no download starts.
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setenv("UMBEL_DATA", str(tmp_path))
+    with refused("put train_32x32.mat and test_32x32.mat in $UMBEL_DATA/svhn/"):
+        image_sets.load("svhn", PLAIN)

@@ -93,7 +93,7 @@ class ImageSource:
         ).model_dump()
 
     def inputs(self, features: Json) -> Inputs:
-        shape = _check_shape(features.get("shape"))
+        shape = check_shape(features.get("shape"))
         return held_if_small(partial(read_pixels, self._files, shape), len(self))
 
     def write(self, rows: Indices, stem: Path) -> Path:
@@ -136,7 +136,7 @@ def agree(settings: Data, reports: Mapping[str, Json]) -> Json:
     sites = [report for report in checked if report.moments.count]
     channels = settings.channels or (3 if any(site.has_colour for site in sites) else 1)
     return {
-        "shape": _check_shape([channels, *(settings.image_size or _choose_size(sites))]),
+        "shape": check_shape([channels, *(settings.image_size or _choose_size(sites))]),
         "moments": [values[:3] if channels == 3 else values[3:] for values in moments],
     }
 
@@ -145,7 +145,7 @@ def declared(settings: Data) -> Json:
     if settings.image_size is None:
         raise InputError("data.image_size: is needed when sites report nothing, such as [64, 64]")
     channels = settings.channels or 3
-    shape = _check_shape([channels, *settings.image_size])
+    shape = check_shape([channels, *settings.image_size])
     return {"shape": shape, "moments": pixel_moments.assumed(channels)}
 
 
@@ -182,7 +182,7 @@ def _choose_size(sites: list[_Report]) -> list[int]:
     return [side, side]
 
 
-def _check_shape(shape: object) -> list[int]:
+def check_shape(shape: object) -> list[int]:
     match shape:
         case [1 | 3 as channels, int(height), int(width)] if min(height, width) > 0:
             if max(height, width) > _MOST_SIDE:
