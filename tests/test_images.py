@@ -316,7 +316,9 @@ def test_cifar100_is_read_and_runs_no_code(set_folder):
 def test_cifar10_is_read_from_image_archives(set_folder, tmp_path):
     folder = set_folder("cifar10")
     (folder / "train.tar.gz").write_text("never opened")
-    for n, name in enumerate(["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]):
+    for n, name in enumerate(
+        ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+    ):
         save(tmp_path / "test" / name / "0000.jpg", (20 * n,) * 3, (32, 32))
     shutil.make_archive(folder / "test", "gztar", tmp_path, "test")
     test = image_sets.load("cifar10", PLAIN).test()

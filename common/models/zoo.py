@@ -66,8 +66,10 @@ def _build(
     head = [n for n, layer in net.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
     if pretrained and load_weights:
         state = _download(name, weights)
-        kept = {key: value for key, value in state.items() if not key.startswith(f"{head}.")}
-        net.load_state_dict(kept, strict=False)
+        # In place, since a copy would lose the version numbers that MNASNet asks for.
+        del state[f"{head}.weight"]
+        state.pop(f"{head}.bias", None)
+        net.load_state_dict(state, strict=False)
     _replace_norms(name, net, norm, freeze)
     for layer in net.modules():
         if getattr(layer, "inplace", False):
