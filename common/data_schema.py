@@ -37,6 +37,8 @@ class Data(TableKeys):
     # For image folders: the height and width to bring all images to, and 1 for grey or 3 for RGB.
     image_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
     channels: Literal[1, 3] | None = None
+    # For arrays under `declared`.
+    input_shape: Annotated[list[Count], Field(min_length=1, max_length=8)] | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -76,7 +78,7 @@ class Data(TableKeys):
         if self.source in IMAGE_SETS:
             # The last three serve data sets that are passed to `simulate`.
             usable = {"source", "train_examples", "task", "test_share", "split_seed"}
-            usable |= {"label"} if self.source == "celeba" else set()
+            usable |= {"label", "image_size", "channels"} if self.source == "celeba" else set()
             if idle := sorted(self.model_dump(exclude_none=True).keys() - usable):
                 raise key_error(idle[0], f"is for your own data, not for {self.source}")
         return self

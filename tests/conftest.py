@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 from processes import Launcher
 
-from umbel.common.data.lookup import find_folder
+from umbel.common.data.set_folders import find_folder
 from umbel.common.flower_internals import allow_messages
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

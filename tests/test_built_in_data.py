@@ -4,20 +4,23 @@ import hashlib
 import http.server
 import struct
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import experiment, run_small
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import ROOT
 
-from umbel.common import InputError, datasets, models, schema
-from umbel.common.datasets import load_data_set
+from umbel.common import InputError
+from umbel.common.data import set_folders
+from umbel.common.data.loading import load_data
+from umbel.common.data_schema import Data
 from umbel.common.devices import CPU
-from umbel.common.evaluation import evaluate
-from umbel.common.examples import Examples
-from umbel.common.partition import Partition, deal
+from umbel.simulation import simulate
+
+
+def load_data_set(name):
+    return load_data(Data(source=name), Path())
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,7 @@ def test_a_missing_set_is_downloaded_once(tmp_path, monkeypatch):
     write_idx_files(mirror := tmp_path / "mirror")
     files = [(path.name, hashlib.md5(path.read_bytes()).hexdigest()) for path in mirror.iterdir()]
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=mirror)
-    monkeypatch.setattr(datasets, "SYSTEM_FOLDER", tmp_path)
+    monkeypatch.setattr(set_folders, "SYSTEM_FOLDER", tmp_path)
     monkeypatch.setenv("UMBEL_DATA", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(MNIST, "resources", files)
@@ -84,76 +87,44 @@ def test_a_missing_set_is_downloaded_once(tmp_path, monkeypatch):
         load_data_set("mnist")
 
 
-@given(
-    scheme=st.sampled_from(["iid", "dirichlet", "shards"]),
-    alpha=st.sampled_from([1e-9, 0.01, 0.5, 1e6]),
-    clients=st.integers(1, 718),
-    seed=st.integers(0, 1000),
+@pytest.mark.parametrize(
+    ("name", "train", "test", "classes"),
+    [
+        ("bank-marketing", 32_951, 8_237, ["no", "yes"]),
+        ("ag-news", 5_000, 7_600, ["Business", "Sci/Tech", "Sports", "World"]),
+        ("splice", 2_404, 601, ["EI", "IE", "N"]),
+    ],
 )
-def test_every_row_goes_to_exactly_one_client(scheme, alpha, clients, seed):
-    changes = {"partition.scheme": scheme, "partition.clients": clients, "seed": seed}
-    changes |= {"data.train_examples": 1437}
-    if scheme == "dirichlet":
-        changes["partition.alpha"] = alpha
-    partition = Partition(experiment(changes), _digits())
-    for shares, total in ((partition.train, 1437), (partition.test, 360)):
-        assert sorted(torch.cat([shares[cid] for cid in range(clients)]).tolist()) == [
-            *range(total)
-        ]
-    assert partition.train.sizes.min() >= 2
+def test_built_in_tables_are_whole(name, train, test, classes, require_data):
+    require_data(name)
+    data = load_data_set(name)
+    assert (len(data.train()), len(data.test())) == (train, test)
+    assert data.encoding.target.classes == classes
 
 
-_digits = functools.cache(lambda: load_data_set("digits"))
+def test_the_published_form_of_the_news_training_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("UMBEL_DATA", str(tmp_path))
+    with pytest.raises(InputError, match=r"put train\.csv in \$UMBEL_DATA/ag-news/"):
+        load_data_set("ag-news")
+    (folder := tmp_path / "ag-news").mkdir()
+    for name in ("train.csv", "test.csv"):
+        lines = [f'"{n}","Title {n}","Some, words"' for n in (2, 1, 3, 4)]
+        (folder / name).write_text("\n".join(lines))
+    data = load_data_set("ag-news")
+    names = [data.encoding.target.classes[label] for label in data.train_labels()]
+    assert names == ["Sports", "World", "Business", "Sci/Tech"]
 
 
-def label_counts(settings):
-    labels = np.random.default_rng(0).permutation(np.arange(6000) % 10)
-    counts = np.zeros((settings.clients, 10))
-    np.add.at(counts, (deal(labels, settings, np.random.default_rng(0)), labels), 1)
-    return counts
-
-
-def test_shards_give_each_client_two_labels_at_most():
-    counts = label_counts(schema.ShardPartition(clients=100))
-    assert set(counts.sum(1)) == {60}
-    assert (counts > 0).sum(1).max() == 2
-
-
-def test_a_smaller_alpha_is_more_skewed():
-    def largest_share(alpha):
-        return label_counts(schema.DirichletPartition(clients=10, alpha=alpha)).max(0).mean() / 600
-
-    assert largest_share(0.01) > 0.9 > largest_share(0.5) > 0.25 > 0.11 > largest_share(1e4)
-
-
-def test_clients_test_data_has_their_own_labels():
-    data = _digits()
-    partition = Partition(experiment({"partition.scheme": "shards"}), data)
-    for cid in range(3):
-        own = set(data.train_labels()[partition.train[cid]].tolist())
-        assert set(data.test().labels[partition.test[cid]].tolist()) == own
-        assert len(own) < 10
-
-
-@pytest.mark.parametrize("scheme", ["iid", "dirichlet", "shards"])
-def test_more_clients_than_rows_is_refused(scheme):
-    with pytest.raises(InputError, match=r"partition\.clients: 241 clients need .* there are 240"):
-        run_small({"partition.scheme": scheme, "partition.clients": 241})
-
-
-def test_model_sizes():
-    def size(model):
-        return sum(weight.numel() for weight in model.parameters())
-
-    assert size(models.lenet5((1, 28, 28), 10)) == 61_706
-    assert size(models.mlp((1, 28, 28), 10, [200, 200])) == 199_210
-    assert size(models.logistic((1, 28, 28), 10)) == 7_850
-    assert models.lenet5((3, 32, 32), 7)(torch.zeros(2, 3, 32, 32)).shape == (2, 7)
-
-
-def test_scores_are_means_over_examples_not_batches():
-    model = torch.nn.Linear(6, 6, bias=False)
-    torch.nn.init.eye_(model.weight)
-    logits, labels = torch.arange(6.0).repeat(3, 1), torch.tensor([5, 1, 0])
-    loss = logits[0].logsumexp(0).item() - 2
-    assert evaluate(model, Examples(logits, labels), 2) == pytest.approx((3, loss, 1 / 3, 2 / 3))
+@pytest.mark.parametrize(
+    ("example", "name", "figure", "least"),
+    [
+        ("bank", "bank-marketing", "test_auc", 0.77),
+        ("news", "ag-news", "test_accuracy", 0.8),
+        ("splice", "splice", "test_accuracy", 0.9),
+    ],
+)
+def test_the_table_examples_learn(example, name, figure, least, require_data):
+    require_data(name)
+    changes = {"simulation.threads": 1, "evaluation.every": 1000}
+    result = simulate(ROOT / "examples" / f"{example}.toml", changes=changes, device="cpu")
+    assert result.metrics[figure].iloc[-1] >= least

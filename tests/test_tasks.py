@@ -20,7 +20,7 @@ from umbel.common.task import Task
 _generator = torch.Generator().manual_seed(0)
 INPUTS = torch.randn(400, 300, generator=_generator)
 NUMBERS = TensorDataset(INPUTS, INPUTS[:, :3].sum(1))
-RARE = TensorDataset(INPUTS[:, :3], (INPUTS[:, 0] + INPUTS[:, 5] > 1.6).long())
+RARE = TensorDataset(INPUTS[:, :3], (INPUTS[:, 0] + INPUTS[:, 5] / 3 > 1.2).long())
 
 
 def classes(count, **options):

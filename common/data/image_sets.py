@@ -13,15 +13,13 @@ from torch import Tensor
 
 from umbel.common.data import celeba, images, pixel_moments
 from umbel.common.data.decoding import read_pixels
-from umbel.common.data.set_folders import Download, find_folder, find_or_download
+from umbel.common.data.set_folders import Download, find_or_download
 from umbel.common.data.set_formats import read_cifar, read_cifar_names, read_idx, read_svhn
 from umbel.common.data.source import fold
 from umbel.common.data.stream import Inputs, Stream
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing
 from umbel.common.examples import Examples, Moments
-
-__all__ = ["NAMES", "ImageSet", "find_folder", "load"]
 
 _IDX_FILES = "its four IDX files"
 _DOWNLOADS = {
@@ -35,7 +33,6 @@ _DOWNLOADS = {
         "CelebA", "celeba", "img_align_celeba.zip, identity_CelebA.txt and list_attr_celeba.txt"
     ),
 }
-NAMES = ("digits", *_DOWNLOADS)
 
 _CIFAR10_MOMENTS = ([125.307, 122.961, 113.858], [62.985, 62.093, 66.708])
 # EMNIST and SVHN take those of MNIST and CIFAR-10, as the published recipes do.

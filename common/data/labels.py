@@ -185,8 +185,8 @@ def _classes(counted: Mapping[str, Mapping[str, int]], kind: Kind, settings: Dat
     for site, counts in counted.items():
         if strange := [name for name in counts if fold(name) not in allowed]:
             raise InputError(f"{site} has the label '{one_line(strange[0])}', unlike data.classes")
-    if len(classes) < 2:
-        raise InputError(f"every example has the label {listing(classes)}; check data.label")
+    if len(totals) < 2 and not settings.classes:
+        raise InputError(f"every example has the label {listing(totals)}; check data.label")
     return Target(classes=classes, counts=[totals[fold(name)] for name in classes])
 
 

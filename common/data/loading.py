@@ -94,7 +94,7 @@ def _all_sites(settings: Data, code_folder: Path, agreed: Encoding | None) -> Da
 
 def _image_set(settings: Data) -> DataSet:
     found = image_sets.load(settings.source, settings)
-    features = {"shape": list(found.input_shape), "moments": found.test().moments}
+    features = {"shape": list(found.input_shape), "moments": found.moments}
     encoding = Encoding(kind="images", target=Target(classes=found.classes), features=features)
 
     def groups(column: str) -> tuple[Indices, Indices]:

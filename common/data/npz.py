@@ -200,10 +200,12 @@ def agree(settings: Data, reports: Mapping[str, Json]) -> Json:
 
 
 def declared(settings: Data) -> Json:
+    if settings.input_shape:
+        return {"shape": settings.input_shape}
     if settings.image_size is None or settings.channels is None:
         raise InputError(
-            "data: the shape of an .npz file's inputs comes from the sites' reports, or for "
-            "uint8 images from data.image_size and data.channels"
+            "data.declared: an .npz file needs data.input_shape, "
+            "or for uint8 images data.image_size and data.channels"
         )
     moments = pixel_moments.assumed(settings.channels)
     return {"shape": [settings.channels, *settings.image_size], "moments": moments}

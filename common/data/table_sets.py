@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from umbel.common.data.holding import Holding, Part, format_of
-from umbel.common.data.lookup import find_folder
+from umbel.common.data.set_folders import find_folder
 from umbel.common.data.source import Column
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError

@@ -1,7 +1,5 @@
 """The built-in models, and the user's own."""
 
-import importlib
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
