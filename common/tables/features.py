@@ -43,10 +43,10 @@ class Feature(Exchanged):
     has_missing: bool = False
     mean: float = 0.0
     deviation: Annotated[float, Field(gt=0)] = 1.0
-    categories: Categories = []
+    categories: Categories = Field(default=[])
     alphabet: Alphabet = ""
     length: Length = 0
-    joined: Names = []
+    joined: Names = Field(default=[])
     size: Size = 0
     vectors_checksum: Name | None = None
 
@@ -66,7 +66,7 @@ class Features(Exchanged):
     version: Literal[1]
     shape: list[int]
     columns: Annotated[list[Feature], Field(min_length=1, max_length=MOST_COLUMNS)]
-    left_out: Names = []
+    left_out: Names = Field(default=[])
 
 
 def first_problem(error: ValidationError) -> str:

@@ -49,7 +49,7 @@ class ColumnReport(Exchanged):
     missing: _Count = 0
     mean: Annotated[float, Field(ge=-LARGEST, le=LARGEST)] | None = None
     variance: Annotated[float, Field(ge=0, le=LARGEST**2)] = 0.0
-    categories: Categories = []
+    categories: Categories = Field(default=[])
     alphabet: Alphabet = ""
     length: Length = 0
 
@@ -58,7 +58,7 @@ class Report(Exchanged):
     version: Literal[1]
     columns: Annotated[dict[Name, ColumnReport], Field(max_length=MOST_COLUMNS)]
     # Which of the dropped columns the site has, so that a misspelt one is noticed.
-    dropped: Names = []
+    dropped: Names = Field(default=[])
     vectors_size: Size = 0
     vectors_checksum: Name | None = None
 

@@ -2,9 +2,7 @@
 
 import hashlib
 import re
-import unicodedata
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -12,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from umbel.common.errors import InputError
+from umbel.common.tables.cells import comparable
 from umbel.common.tables.charsets import open_bytes
 from umbel.common.tables.table import Table
 
 DEFAULT_TEXT_FEATURES = 8192
 # The length of a hashed row. At 1, plain SGD needs a far higher rate than for other columns.
-_NORM = 4.0
-_WORD = re.compile(r"[^\W_]+")
+_NORM = 8.0
+_BLOCK_TEXTS = 100_000
 # These change a note's meaning, though scikit-learn lists them as stop words.
 _NEGATIONS = {"no", "not", "never", "none", "nor", "without", "cannot"}
 
@@ -39,30 +40,28 @@ class Bag:
 
 
 def hashed_bag(table: Table, names: list[str], size: int) -> Bag:
-    from sklearn.feature_extraction.text import HashingVectorizer
-    from sklearn.preprocessing import normalize
+    from scipy.sparse import csr_matrix
+    from sklearn.utils import murmurhash3_32
 
-    hasher = HashingVectorizer(
-        analyzer=_splitter(), n_features=size, alternate_sign=False, norm=None, dtype=np.float32
-    )
-    weights = _counts(table, names, hasher)
-    weights.data[:] = 1
-    return Bag(normalize(weights, copy=False) * np.float32(_NORM))
+    words, counts = _count_words(table, names)
+    places = np.array([murmurhash3_32(word, positive=True) % size for word in words], np.int32)
+    weights = csr_matrix((counts.data, places[counts.indices], counts.indptr), (len(table), size))
+    weights.sum_duplicates()
+    lengths = np.diff(weights.indptr)
+    weights.data = np.repeat((_NORM / np.sqrt(lengths.clip(1))).astype(np.float32), lengths)
+    return Bag(weights)
 
 
 def vector_bag(table: Table, names: list[str], path: Path, size: int) -> Bag:
-    from sklearn.feature_extraction.text import CountVectorizer
-
-    split = _splitter()
-    used = {word for name in names for text in _texts(table, name) for word in split(text)}
-    known = _read_vectors(path, used, size)
+    words, counts = _count_words(table, names)
+    known = _read_vectors(path, set(words), size)
     if not known:
         table.warn(f"{table.path}: none of its words is in {path}")
-        known = {"": np.zeros(size, dtype=np.float32)}
     # Sorted, so that a row's sum is taken in the same order whatever the other rows hold.
-    words = sorted(known)
-    counter = CountVectorizer(analyzer=split, vocabulary=words, dtype=np.float32)
-    return Bag(_counts(table, names, counter), np.stack([known[word] for word in words]))
+    used = sorted((word, index) for index, word in enumerate(words) if word in known)
+    counts = counts[:, [index for _, index in used]]
+    counts.sum_duplicates()
+    return Bag(counts, np.array([known[word] for word, _ in used], np.float32).reshape(-1, size))
 
 
 def identify_vectors(path: Path) -> tuple[int, str]:
@@ -82,28 +81,41 @@ def identify_vectors(path: Path) -> tuple[int, str]:
     return size, checksum
 
 
-def _splitter() -> Callable[[str], list[str]]:
+def _count_words(table: Table, names: list[str]) -> tuple[list[str], Any]:
+    """The words of these columns, and a CSR matrix of how often each row has each."""
+    from scipy.sparse import csr_matrix
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-    ignored = ENGLISH_STOP_WORDS - _NEGATIONS
+    ignored = (ENGLISH_STOP_WORDS - _NEGATIONS) | {""}
+    numbers: dict[str, int] = {}
+    parts = []
+    for name in names:
+        texts = pc.if_else(table.is_missing(name), "", table.columns[name].texts)
+        lengths, found = [np.zeros(1, np.int64)], []
+        for start in range(0, len(texts), _BLOCK_TEXTS):
+            block = _split(texts[start : start + _BLOCK_TEXTS])
+            tokens = block.flatten().dictionary_encode()
+            own = [
+                -1 if word in ignored else numbers.setdefault(word, len(numbers))
+                for word in map(comparable, tokens.dictionary.to_pylist())
+            ]
+            words = np.array(own, np.int32)[tokens.indices.to_numpy()]
+            owners = block.value_parent_indices().to_numpy()[words >= 0]
+            lengths.append(np.bincount(owners, minlength=len(block)))
+            found.append(words[words >= 0])
+        parts.append((np.concatenate(found), np.concatenate(lengths).cumsum(), name))
+    each = (
+        csr_matrix((np.ones(len(words), np.float32), words, ends), (len(ends) - 1, len(numbers)))[
+            table.columns[name].codes
+        ]
+        for words, ends, name in parts
+    )
+    return list(numbers), reduce(add, each)
 
-    def split(text: str) -> list[str]:
-        words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-        return [word for word in words if word not in ignored]
 
-    return split
-
-
-def _texts(table: Table, name: str) -> list[str]:
-    pairs = zip(table.columns[name].texts.to_pylist(), table.is_missing(name), strict=True)
-    return ["" if missing else text for text, missing in pairs]
-
-
-def _counts(table: Table, names: list[str], counter: Any) -> Any:
-    each = (counter.transform(_texts(table, name))[table.columns[name].codes] for name in names)
-    counts = reduce(add, each)
-    counts.sort_indices()
-    return counts
+def _split(texts: pa.Array) -> pa.Array:
+    # Marks count as letters, so that an accent stored apart does not split its word.
+    return pc.split_pattern(pc.replace_substring_regex(texts, r"[^\pL\pM\pN ]+", " "), " ")
 
 
 def _read_vectors(path: Path, words: set[str], size: int) -> dict[str, NDArray[np.float32]]:
