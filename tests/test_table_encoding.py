@@ -1,0 +1,150 @@
+"""Sites agree on one encoding of their tables, with values worked out by hand."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from umbel.common import tables
+from umbel.common.data.stream import Stream
+from umbel.common.data_schema import Data
+from umbel.common.errors import InputError
+
+NORTH = "age,sex\n10,f\n10,f\n10,m\n"
+SOUTH = "Sex;Age\nM;30\nM;30\nx;30\n;\n"
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def open_text(content, **keys):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
+        path.write_text(content)
+        return tables.open_source(path, Data(**keys))
+
+    return open_text
+
+
+def report(source):
+    return json.loads(json.dumps(source.report(np.arange(len(source)))))
+
+
+@pytest.fixture
+def agreed(opened):
+    def agree(*contents, **keys):
+        reports = {f"site {n}": report(opened(text, **keys)) for n, text in enumerate(contents)}
+        return tables.agree(Data(**keys), reports)
+
+    return agree
+
+
+def test_pooled_moments_and_union_of_categories(opened, agreed):
+    features = agreed(NORTH, SOUTH)
+    assert features == agreed(SOUTH, NORTH)
+    assert tables.spans(features) == {"age": slice(0, 2), "sex": slice(2, 6)}
+    assert opened(NORTH).inputs(features)[0].tolist() == [-1, 0, 1, 0, 0, 0]
+    assert opened(SOUTH).inputs(features)[2:].tolist() == [[1, 0, 0, 0, 1, 0], [0, 1, 0, 0, 0, 1]]
+
+
+def test_one_new_row_is_read_as_agreed(opened, agreed, caplog):
+    features = agreed(NORTH, SOUTH)
+    assert opened("extra,sex,age\nq,7,45\n").inputs(features).tolist() == [[2.5, 0, 0, 0, 0, 0]]
+    assert "line 2, column 'sex': '7' is not an agreed category" in caplog.text
+    with pytest.raises(InputError, match="no column 'age'"):
+        opened("sex,x\nf,1\n").inputs(features)
+
+
+def test_harmless_differences_between_sites(opened, agreed):
+    large = "a,b\n" + "1,u\n3,v\n" * 10
+    features = agreed(large, "a,b\n,u\n", "a,b\nNA,7\n")
+    assert opened(large).inputs(features)[:2].tolist() == [[-1, 0, 1, 0], [1, 0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("other", "keys", "message"),
+    [
+        ("years,sex\n1,f\n", {}, r"site 1 has no column 'age' \(it has 'years'\)"),
+        ("age,sex,bmi\n1,f,2\n", {}, "site 0 has no column 'bmi', unlike site 1"),
+        ("age,sex\nold,f\nold,f\n", {}, "site 1: column 'age' holds words, but numbers at site 0"),
+        (NORTH, {"drop": ["agee"]}, "data.drop: .* did you mean 'age'"),
+    ],
+)
+def test_mismatch_names_site_and_column(agreed, other, keys, message):
+    with pytest.raises(InputError, match=message):
+        agreed(NORTH, other, **keys)
+
+
+@pytest.mark.parametrize("column", [{"kind": "x"}, {"kind": "numeric", "mean": float("nan")}, 3])
+def test_malformed_report_names_the_site(column):
+    with pytest.raises(InputError, match="north: its report"):
+        tables.agree(Data(), {"north": {"version": 1, "columns": {"a": column}}})
+
+
+def test_report_holds_no_identifier_text_or_other_row(opened, caplog):
+    rows = [f"secret{n},secret words about case {n},{n % 2},{'uv'[n > 9]}" for n in range(30)]
+    source = opened("\n".join(["who,note,a,b", *rows]))
+    sent = source.report(np.arange(10))
+    assert "secret" not in json.dumps(sent)
+    assert sent["columns"]["a"] == {"kind": "numeric", "count": 10, "mean": 0.5, "variance": 0.25}
+    assert sent["columns"]["b"]["categories"] == ["u"]
+    assert "mean" not in source.report(np.arange(2))["columns"]["a"]
+    assert "'who' looks like an identifier" in caplog.text
+    assert tables.agree(Data(), {"site": sent})["left_out"] == ["who"]
+
+
+def test_row_order_changes_no_bit(opened, agreed):
+    rows = [f"{x},note {x} of {n}" for n, x in enumerate(np.random.default_rng(0).normal(size=99))]
+    forward, backward = ("\n".join(["a,b", *order]) for order in (rows, rows[::-1]))
+    features = agreed(forward)
+    assert features == agreed(backward)
+    assert torch.equal(opened(forward).inputs(features), opened(backward).inputs(features).flip(0))
+
+
+def test_text_columns_share_one_bag(opened, agreed):
+    features = agreed("text,y\nOil prices rise in the east,1\n", label="y")
+    joined = opened('text,y\n"Oil, oil prices rise in the east",1\n').inputs(features)
+    split = opened("a,b\nOIL prices rise,in the east\n").inputs(features)
+    assert torch.equal(joined, split)
+    assert joined[joined != 0].tolist() == [4, 4, 4, 4]
+
+
+def test_word_vectors_are_summed(tmp_path, opened, agreed):
+    vectors = tmp_path / "glove.txt"
+    vectors.write_text("oil 1 2\nrise 0.5 -1\n")
+    content, keys = "a,y\nOil oil rise unheard,1\n,2\n", {"label": "y", "vectors": str(vectors)}
+    features = agreed(content, **keys)
+    assert "glove" not in json.dumps(features)
+    assert opened(content, **keys).inputs(features).tolist() == [[2.5, 3], [0, 0]]
+    vectors.write_text("oil 1 3\n")
+    with pytest.raises(InputError, match="not the file of word vectors that was agreed"):
+        opened(content, **keys).inputs(features)
+
+
+def test_lone_sequence_keeps_its_positions(opened, agreed):
+    features = agreed("s\nAC\n", "s\ngca\n", sequence=["s"])
+    assert features["shape"] == [3, 3]
+    assert opened("s\nga\n").inputs(features).tolist() == [[[0, 0, 1], [1, 0, 0], [0, 0, 0]]]
+
+
+def test_declared_columns(opened):
+    columns = {
+        "Age": {"type": "numeric", "mean": 50, "deviation": 10},
+        "sex": {"categories": ["M", "f"]},
+        "when": {"type": "date", "mean": 1969, "deviation": 2},
+    }
+    features = tables.declared(Data(columns=columns))
+    inputs = opened("age,sex,when\n65,m,1970-01-01T01:00+01:00\n").inputs(features)
+    assert inputs.tolist() == [[1.5, 0, 1, 0.5, 0, 1, 0, 1, 0, 1]]
+    with pytest.raises(InputError, match=r"columns\.age: .* needs deviation"):
+        tables.declared(Data(columns={"age": {"mean": 1}}))
+
+
+def test_wide_inputs_are_expanded_by_the_batch(opened, agreed):
+    content = "a,b\n" + "1,oil\n3,gas\n" * 200
+    features = agreed(content, text=["b"], text_features=500_000)
+    inputs = pickle.loads(pickle.dumps(opened(content).inputs(features)))
+    assert isinstance(inputs, Stream)
+    batch = inputs.index_select(0, torch.tensor([1, 398]))
+    assert batch[:, 0].tolist() == [1, -1]
+    assert batch[:, 1:].sum(1).tolist() == [8, 8]
