@@ -13,7 +13,7 @@ from umbel.common.data_schema import Data
 from umbel.common.errors import InputError
 
 NORTH = "age,sex\n10,f\n10,f\n10,m\n"
-SOUTH = "Sex;Age\nM;30\nM;30\nx;30\n;\n"
+SOUTH = "Sex;Age\nM;30\nM;30\nx;30\n?;\n"
 
 
 @pytest.fixture

@@ -45,7 +45,12 @@ class TableSource:
                 f"{table.about(name, doubtful)} is read as a class; if it means that there is no "
                 "label, list it under `missing`, or else set `missing = []`"
             )
-        return self._names(name)
+        labels = self._names(name)
+        seen: dict[str, str] = {}
+        for label in labels.names or []:
+            if (twin := seen.setdefault(comparable(label).rstrip(".!;,"), label)) != label:
+                table.warn(f"{table.path}: {shown(twin)} and {shown(label)} are separate classes")
+        return labels
 
     def groups(self, name: str) -> Column:
         name = self.table.find(name, "to partition by")

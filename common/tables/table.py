@@ -231,6 +231,8 @@ class Table:
             return
         if words[0].counts()[words[0].codes[last]] == 1:
             message = f"{self.place(last)}: {shown(words[0][last])} looks like a row of totals"
-            if len(words) == 1:
+            # In a complete row, "average" may well be a category.
+            is_total = "total" in words[0][last].lower() or len(filled) < len(self.columns)
+            if len(words) == 1 and is_total:
                 raise InputError(f"{message}; remove it")
             self.warn(f"{message}, and is read as data")
