@@ -60,6 +60,8 @@ class Table:
             raise InputError(f"{path} has no rows below its header")
         self._check_repeated_header()
         self._check_totals()
+        if all(cells[0] in ("", *MISSING_AMONG_NUMBERS) for cells in self.columns.values()):
+            self.warn(f"{self.place(0)} holds no value; remove it if it is a row of units")
 
     def __len__(self) -> int:
         return len(self._grid.columns[0].codes)
