@@ -60,6 +60,8 @@ class Table:
             raise InputError(f"{path} has no rows below its header")
         self._check_repeated_header()
         self._check_totals()
+        if all(cells[0] in ("", *MISSING_AMONG_NUMBERS) for cells in self.columns.values()):
+            self.warn(f"{self.place(0)} holds no value; remove it if it is a row of units")
 
     def __len__(self) -> int:
         return len(self._grid.columns[0].codes)
@@ -231,6 +233,8 @@ class Table:
             return
         if words[0].counts()[words[0].codes[last]] == 1:
             message = f"{self.place(last)}: {shown(words[0][last])} looks like a row of totals"
-            if len(words) == 1:
+            # In a complete row, "average" may well be a category.
+            is_total = "total" in words[0][last].lower() or len(filled) < len(self.columns)
+            if len(words) == 1 and is_total:
                 raise InputError(f"{message}; remove it")
             self.warn(f"{message}, and is read as data")
