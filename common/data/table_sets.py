@@ -12,10 +12,13 @@ from umbel.common.data_schema import Data
 from umbel.common.errors import InputError
 
 _NEWS_CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
-_NEWS_COLUMNS = ["title", "description"]
 _KEYS: dict[str, dict[str, Any]] = {
     "bank-marketing": {"label": "y"},
-    "ag-news": {"label": "class", "header": ["class", *_NEWS_COLUMNS], "text": _NEWS_COLUMNS},
+    "ag-news": {
+        "label": "class",
+        "header": ["class", "title", "description"],
+        "text": ["title", "description", "text"],
+    },
     "splice": {
         "label": "class",
         "header": ["class", "name", "sequence"],
@@ -53,7 +56,7 @@ def open_table_set(settings: Data) -> Holding:
 def _news(path: Path, settings: Data) -> Part:
     """The published files count classes from 1. A subset has joined text, and counts from 0."""
     if is_subset := path.name.startswith("train-subset"):
-        settings = settings.model_copy(update={"header": ["text", "class"], "text": ["text"]})
+        settings = settings.model_copy(update={"header": ["text", "class"]})
     part = _open(path, settings)
     values = part.labels.values - (not is_subset)
     if part.labels.names is not None or not np.isin(values, range(4)).all():
