@@ -42,17 +42,17 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def get_ready(path: Path) -> None:
-    import numpy as np
+    """All that `umbel simulate` does with the data before its first step."""
     import torch
 
-    from umbel.common import tables
-    from umbel.common.data_schema import Data
+    from umbel.common.data.loading import load_data
+    from umbel.common.experiment import load_experiment
+    from umbel.common.problem import Problem
 
-    settings = Data(label="outcome")
-    source = tables.open_source(path, settings)
-    source.labels()
-    features = tables.agree(settings, {"site": source.report(np.arange(len(source)))})
-    batch = source.inputs(features).index_select(0, torch.arange(32))
+    experiment = load_experiment({"data": {"source": str(path), "label": "outcome"}}, {})
+    problem = Problem.of(experiment, load_data(experiment.data, Path()), Path())
+    share = problem.data.train().subset(problem.partition.train[0])
+    batch, _ = share.batch(torch.arange(32), torch.device("cpu"), torch.float32)
     print(json.dumps({"inputs": batch.shape[1], "peak": peak_bytes()}), flush=True)
 
 

@@ -13,6 +13,7 @@ from umbel.client.permissions import Permissions
 from umbel.client.state import StateStore
 from umbel.client.worker import Worker
 from umbel.common import jobs, schema
+from umbel.common.data.agreement import agree
 from umbel.common.data.data_set import DataSet
 from umbel.common.data.encoding import Encoding
 from umbel.common.data.holding import Holding
@@ -56,8 +57,12 @@ class Site:
             return jobs.write_report(None)
         settings = self._reading_keys(experiment)
         with _kept_at_site():
-            self._surveyed = settings, Holding.open(file, settings, self._code_folder)
-            return jobs.write_report(self._surveyed[1].report(settings).model_dump_json())
+            holding = Holding.open(file, settings, self._code_folder)
+            self._surveyed, report = (settings, holding), holding.report(settings)
+            if settings.declared:
+                # The server cannot see a mismatch, so the site looks before the run starts.
+                holding.examples(agree(settings, {file: report}))
+            return jobs.write_report(report.model_dump_json())
 
     def worker(self, cid: int, content: RecordDict, earlier: Briefing | None = None) -> Worker:
         """The worker for a job, built anew only when the experiment has changed.

@@ -15,7 +15,9 @@ ENTRY_POINTS = {
     "fl-client": "umbel.cli.fl_client",
 }
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["umbel.simulation", "umbel.common.tables", "torch._dynamo", "typer", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["umbel.simulation", "umbel.common.tables", "torch._dynamo", "typer", "pytest"]
+)
 
 
 def free_address():

@@ -103,7 +103,10 @@ def test_sites_over_grpc_equal_the_simulator_and_resume(launch, tmp_path, label)
     found, expected = (rows(tmp_path / name / "metrics.csv", TIMES) for name in ("grpc", "local"))
     assert found[:2] == expected[:2]
     # The changed number of rounds had to be sent to the clients again.
-    assert found[-1] | {"bytes_up": 0, "bytes_down": 0} == expected[-1] | {"bytes_up": 0, "bytes_down": 0}
+    assert found[-1] | {"bytes_up": 0, "bytes_down": 0} == expected[-1] | {
+        "bytes_up": 0,
+        "bytes_down": 0,
+    }
     assert found[-1]["test_r2" if label == "days" else "test_auc"]
 
 
