@@ -39,6 +39,7 @@ def fl_client(
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for an absent server.")
     ] = 3600,
+    certs: frame.Certs = None,
     insecure: frame.Insecure = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print only problems.")] = False,
 ) -> None:
@@ -46,14 +47,17 @@ def fl_client(
     with frame.command("Start the client again to rejoin the run.", quiet):
         if not 0 <= cid < 2**31:
             raise InputError(f"--cid {cid} is out of range; ids run from 0")
-        parse_address(server, insecure=insecure)
+        parse_address(server, insecure=insecure, certs=certs)
         if data is not None and not is_code(data) and not os.path.exists(data):  # noqa: PTH110
             raise InputError(f"--data {data} does not exist")
         if state is not None:
             check_writable(state, "--state")
 
+        from umbel.common.credentials import Credentials, client_name
         from umbel.common.experiment import load_experiment
 
+        if certs is not None:
+            Credentials.load(certs, client_name(cid))
         own = load_experiment(experiment, {}) if experiment else None
 
         from umbel.client.app import client_app
@@ -66,4 +70,6 @@ def fl_client(
         code_folder = experiment.parent if experiment else Path()
         site = Site(resolve_devices(device), store, own, code_folder, data=data)
         client = client_app(site.worker, site.survey)
-        connect(client, cid, server, insecure=insecure, wait_s=wait, cancelled=site.cancelled)
+        connect(
+            client, cid, server, certs=certs, insecure=insecure, wait_s=wait, cancelled=site.control
+        )

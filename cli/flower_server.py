@@ -19,14 +19,15 @@ def flower_server(
     address: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where to listen.")
     ] = DEFAULT_ADDRESS,
+    certs: frame.Certs = None,
     insecure: frame.Insecure = False,
     device: Annotated[str, typer.Option(metavar="D", help="Where to evaluate.")] = "auto",
 ) -> None:
     """Run an experiment with fl-client processes, over gRPC."""
     with frame.command(frame.HOW_TO_RESUME):
-        parse_address(address, insecure=insecure)
+        parse_address(address, insecure=insecure, certs=certs)
         plan = frame.read_plan(file, changes, out, resume)
 
         from umbel.server.app import serve
 
-        serve(plan, address, insecure, device)
+        serve(plan, address, certs, insecure, device)

@@ -33,6 +33,10 @@ Resume = Annotated[
 Device = Annotated[
     str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:N, cuda:N,M (several) or mps.")
 ]
+Certs = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Use mutual TLS, with this party's folder from umbel certs."),
+]
 Insecure = Annotated[
     bool, typer.Option("--insecure", help="Allow unencrypted traffic beyond this machine.")
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import data_commands, frame
+from umbel.cli import data_commands, deployment_commands, frame
 from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
@@ -71,3 +71,5 @@ def _simulate_flower_app(
 app.command(cls=data_commands.InitCommand)(data_commands.init)
 app.command()(data_commands.partition)
 app.command()(data_commands.predict)
+app.command()(deployment_commands.certs)
+app.command()(deployment_commands.health)

@@ -1,7 +1,6 @@
 """A client's machine: its data, and the worker that it builds from the server's briefing."""
 
 import logging
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 from flwr.app import RecordDict
 
+from umbel.client.control import Control
 from umbel.client.permissions import Permissions
 from umbel.client.state import StateStore
 from umbel.client.worker import Worker
@@ -42,7 +42,7 @@ class Site:
 
         `option` is how the site's owner gives that copy, for messages. `data` is its own file.
         """
-        self.cancelled = threading.Event()
+        self.control = Control()
         self._devices, self._store, self._code_folder = devices, store, code_folder
         self._permissions, self._data = Permissions(own, option), data
         self._surveyed: tuple[Data, Holding] | None = None
@@ -103,7 +103,7 @@ class Site:
             experiment.model.name,
             ", ".join(map(str, self._devices)),
         )
-        return Worker(problem, model, self._devices, self._store, self.cancelled)
+        return Worker(problem, model, self._devices, self._store, self.control)
 
     def _own_file(self, cid: int) -> str | None:
         listed = (own.data.sites if (own := self._permissions.own) else None) or []

@@ -1,6 +1,5 @@
 """The one local training loop."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from umbel.client import gradients
+from umbel.client.control import Control
 from umbel.client.gradients import GradientRule
 from umbel.client.job import Job, Trained
 from umbel.client.optimizers import build_optimizer, optimizer_state
@@ -23,10 +23,6 @@ from umbel.common.masks import prunable_names
 from umbel.common.randomness import seeded_torch
 from umbel.common.storage import Tree
 from umbel.common.task import Task
-
-
-class CancelledError(Exception):
-    """The server no longer wants this job."""
 
 
 def steps(
@@ -49,7 +45,7 @@ class Trainer:
         task: Task,
         model: nn.Module,
         devices: Sequence[torch.device],
-        cancelled: threading.Event | None = None,
+        control: Control | None = None,
     ) -> None:
         self._settings, self._schedule = experiment.train, experiment.schedule
         self._pruning, self._task = experiment.pruning, task.on(devices[0])
@@ -60,7 +56,7 @@ class Trainer:
         }
         self._forward = nn.DataParallel(model, devices) if len(devices) > 1 else model
         self._device, self._dtype = placement(model)
-        self._cancelled = cancelled or threading.Event()
+        self._control = control or Control()
 
     def train(self, job: Job, examples: Examples) -> Trained:
         """Run a job on the client's own examples."""
@@ -89,8 +85,7 @@ class Trainer:
         optimizer.zero_grad()
         with seeded_torch(job.seed, self._device):
             for loss in steps(self._forward, batches, rule, step):
-                if self._cancelled.is_set():
-                    raise CancelledError
+                self._control.step_done()
                 losses.append(loss)
                 if isinstance(self._pruning, SubFedAvg) and len(losses) == job.plan.steps_per_epoch:
                     after_first_epoch = self._layout.snapshot(self._model.state_dict()).weights

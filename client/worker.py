@@ -1,6 +1,5 @@
 """Does the jobs of one experiment: prepare, train, finish, and evaluate."""
 
-import threading
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,6 +11,7 @@ from torch import nn
 
 from umbel.client import sub_fedavg
 from umbel.client.batches import plan_batches
+from umbel.client.control import Control
 from umbel.client.job import Job, Trained
 from umbel.client.link import Download, Link
 from umbel.client.schedules import round_rates
@@ -41,14 +41,14 @@ class Worker:
         model: nn.Module,
         devices: Sequence[torch.device],
         store: StateStore,
-        cancelled: threading.Event | None = None,
+        control: Control | None = None,
     ) -> None:
         self.problem, self.model = problem, model
         self.experiment = experiment = problem.experiment
         self.layout = Layout.of_module(model)
         initial = self.layout.snapshot(model.state_dict()).weights.cpu()
         self._link = Link(self.layout, experiment.compression.up, initial)
-        self._trainer = Trainer(experiment, problem.task, model, devices, cancelled)
+        self._trainer = Trainer(experiment, problem.task, model, devices, control)
         self._device, self._store = devices[0], store
         self.has_batch_norm = any(
             isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()

@@ -23,14 +23,16 @@ class Address(NamedTuple):
             return self.host.lower() == "localhost"
 
 
-def parse_address(text: str, *, insecure: bool) -> Address:
+def parse_address(text: str, *, insecure: bool, certs: object = None) -> Address:
     host, _, port = text.rpartition(":")
     if not host or "/" in host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
         raise InputError(f"'{text}' is not an address; write HOST:PORT, like {DEFAULT_ADDRESS}")
     address = Address(host.strip("[]"), int(port))
-    if not address.is_loopback and not insecure:
+    if insecure and certs is not None:
+        raise InputError("give only one of --certs and --insecure")
+    if not address.is_loopback and not insecure and certs is None:
         raise InputError(
-            f"{address} is not a loopback address, and the link is neither encrypted nor "
-            "authenticated; pass --insecure if you trust the network"
+            f"{address} is not a loopback address, so the link needs --certs (see `umbel certs`); "
+            "or pass --insecure if you trust the network"
         )
     return address

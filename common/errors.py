@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """A run that started could not go on. Exit status 1."""
 
 
+class QuorumError(RunError):
+    """Too few clients are there. The others wait for the run to be resumed."""
+
+
 class PayloadError(ValueError):
     """What the other side sent cannot be used."""
 

@@ -1,6 +1,7 @@
 """Versioned files that are replaced whole or not at all."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from umbel.common.errors import InputError, RunError
@@ -8,17 +9,19 @@ from umbel.common.errors import InputError, RunError
 FORMAT_VERSION = 1
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    partial, mode = path.with_name(f".{path.name}.partial"), 0o600 if private else 0o666
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
         _sync_folder(path.parent)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 

@@ -1,5 +1,6 @@
 """Every key of the experiment file, with its type and default."""
 
+import math
 import os
 import sys
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -226,7 +227,25 @@ class Checkpoint(Section):
 
 
 class Deployment(Section):
+    quorum: int | float = 0.5
+    quorum_wait_s: NonNegative = 600.0
+    deadline_s: Positive = 86_400.0
+    stall_s: Annotated[float, Field(ge=10)] = 3600.0
+    join_s: NonNegative = 3600.0
     rejoin_s: NonNegative = 120.0
+
+    def quorum_of(self, cohort: int) -> int:
+        is_share = isinstance(self.quorum, float)
+        return max(math.ceil(self.quorum * cohort - 1e-9), 1) if is_share else int(self.quorum)
+
+    @field_validator("quorum", mode="before")
+    @classmethod
+    def _check_quorum(cls, quorum: Any) -> Any:
+        if not (type(quorum) is int and quorum > 0) and not (
+            type(quorum) is float and 0 < quorum <= 1
+        ):
+            raise ValueError(f"should be a count like 3, or a share like 0.5, not {quorum!r}")
+        return quorum
 
 
 class Experiment(Section):
@@ -313,6 +332,8 @@ class Experiment(Section):
                 "strategy.clients_per_round",
                 f"{wanted} is more than partition.clients, which is {clients}",
             )
+        if self.deployment.quorum_of(cohort := self.strategy.cohort_size(clients)) > cohort:
+            raise key_error("deployment.quorum", f"is more than the {cohort} clients of a round")
         return self
 
     def table(self) -> dict[str, Any]:

@@ -26,15 +26,6 @@ from umbel.common.flower_internals import RUN_ID, SERVER_NODE, filled, new_array
 VERSION = pb.PROTOCOL_VERSION
 SERVICE, METHOD = "umbel.Federation", "Join"
 CHUNK_SIZE = 2**20
-# Pings find a frozen or vanished peer within 40 s, and keep a silent link open through firewalls.
-GRPC_OPTIONS = (
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 30_000),
-    ("grpc.http2.ping_timeout_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
-    ("grpc.max_receive_message_length", CHUNK_SIZE + 1024),
-)
 
 _GRPC_PREFIX = 5
 # Each array's name, type, shape, format and length.

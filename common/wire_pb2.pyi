@@ -15,30 +15,36 @@ PROTOCOL_UNSPECIFIED: Protocol
 PROTOCOL_VERSION: Protocol
 
 class Frame(_message.Message):
-    __slots__ = ("hello", "start", "cancel", "end", "data")
+    __slots__ = ("hello", "start", "cancel", "end", "progress", "data")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     start: Start
     cancel: int
     end: End
+    progress: bool
     data: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ..., progress: _Optional[bool] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "cid", "process", "clients")
+    __slots__ = ("version", "cid", "process", "clients", "server", "held")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CID_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     version: int
     cid: int
     process: int
     clients: int
-    def __init__(self, version: _Optional[int] = ..., cid: _Optional[int] = ..., process: _Optional[int] = ..., clients: _Optional[int] = ...) -> None: ...
+    server: int
+    held: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, version: _Optional[int] = ..., cid: _Optional[int] = ..., process: _Optional[int] = ..., clients: _Optional[int] = ..., server: _Optional[int] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("id", "header_size", "size")

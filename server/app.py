@@ -1,6 +1,9 @@
 """Umbel's ServerApp, and running it over gRPC or on Flower's own runtimes."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Context, RecordDict
@@ -15,7 +18,7 @@ from umbel.server.grpc_grid import GrpcGrid
 from umbel.server.roll_call import brief_again, find_clients
 from umbel.server.run import Run
 from umbel.server.runtime import Runtime
-from umbel.server.survey import settle_data
+from umbel.server.survey import MOST_REPORT_BYTES, settle_data
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +37,38 @@ def server_context() -> Context:
     return Context(RUN_ID, SERVER_NODE, {}, RecordDict(), {})
 
 
-def prepare_run(plan: RunPlan, device: str, runtime: Runtime | None = None) -> Run:
-    """`runtime` reaches clients that may have data of their own."""
+def prepare_run(plan: RunPlan, device: str, reach: Callable[[], Runtime] | None = None) -> Run:
+    """`reach` waits for all clients, if they must be asked about data of their own."""
     experiment, devices = plan.experiment, resolve_devices(device)
     factory = find_factory(experiment.model, plan.code_folder)
-    return Run(plan, settle_data(plan, runtime), factory, devices[0])
+    return Run(plan, settle_data(plan, reach), factory, devices[0])
 
 
-def serve(plan: RunPlan, address: str, insecure: bool, device: str) -> None:
-    clients, rejoin_s = plan.experiment.partition.clients, plan.experiment.deployment.rejoin_s
-    with GrpcGrid(clients, address, insecure=insecure, rejoin_s=rejoin_s) as grid:
-        log.info("Listening on %s", grid.address)
-        with prepare_run(plan, device, grid) as run:
+def serve(plan: RunPlan, address: str, certs: Path | None, insecure: bool, device: str) -> None:
+    clients, settings = plan.experiment.partition.clients, plan.experiment.deployment
+    with GrpcGrid(
+        clients,
+        address,
+        certs=certs,
+        insecure=insecure,
+        rejoin_s=settings.rejoin_s,
+        max_reply_bytes=MOST_REPORT_BYTES,
+        _stall_s=settings.stall_s,
+    ) as grid:
+        log.info("Listening on %s%s", grid.address, ", with mutual TLS" if certs else "")
+
+        def with_everyone() -> Runtime:
+            grid.gather(settings.join_s, clients, settings.quorum_wait_s)
+            return grid
+
+        with prepare_run(plan, device, with_everyone) as run:
+            grid.max_reply_bytes = run.most_reply_bytes
             if run.folder:
-                grid.spool_in(run.folder.path)
+                grid.keep_files_in(run.folder.path)
+            # Clients of a resumed run were there before, so an absent one has merely left.
+            wait_s = settings.rejoin_s if run.rounds_done else settings.join_s
+            least = settings.quorum_of(plan.experiment.strategy.cohort_size(clients))
+            run.before_rounds = partial(grid.gather, wait_s, least, settings.quorum_wait_s)
             server_app(run, {"runtime": "grpc"}, show=True)(grid, server_context())
 
 
@@ -55,7 +76,7 @@ def serve_on_flower(plan: RunPlan, grid: Grid, device: str, wait_s: float) -> No
     """Run on the Grid that Flower gives a ServerApp."""
     nodes = find_clients(grid, plan, wait_s)
     by_cid, simulated = FlowerGrid(grid, nodes), is_simulation(grid)
-    with prepare_run(plan, device, None if simulated else by_cid) as run:
+    with prepare_run(plan, device, None if simulated else lambda: by_cid) as run:
         if run.rounds_done:
             brief_again(grid, nodes, run.briefing, wait_s)
         runtime = "flower-simulation" if simulated else "flower-deployment"

@@ -4,7 +4,7 @@ import itertools
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from umbel.common import wire
 from umbel.common.errors import InputError
 from umbel.common.flower_internals import RUN_ID, Run, allow_messages, set_message_id
-from umbel.server.runtime import Traffic
+from umbel.server.runtime import Standing, Traffic
 
 
 class BaseGrid(Grid):
@@ -25,6 +25,9 @@ class BaseGrid(Grid):
 
     @abstractmethod
     def _post(self, cid: int, parcel: wire.Parcel) -> None: ...
+
+    @abstractmethod
+    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]: ...
 
     @abstractmethod
     def receive(self, message_id: str, deadline: float | None) -> Message | None: ...

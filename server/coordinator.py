@@ -77,6 +77,16 @@ class Coordinator:
         return pruning.figures if pruning else {}
 
     @property
+    def most_update_bytes(self) -> int:
+        """What the dearest honest update takes, with the names of its arrays."""
+        entries = self.layout.buffers if self.is_packed else self.layout.travelling
+        exact = sum(
+            e.shape.numel() * e.dtype.itemsize + len(n.encode()) + 512 for n, e in entries.items()
+        )
+        # A payload of values, and a mask at no more than a byte a weight.
+        return exact + (codecs.most_bytes(self.layout.size) + self.layout.size) * self.is_packed
+
+    @property
     def _mask(self) -> Mask:
         return self._feddip.mask if self._feddip else None
 
@@ -122,15 +132,15 @@ class Coordinator:
         check_values(update.delta, update.buffers, self.layout, self.model)
         return update
 
-    def accept(self, cid: int, reply: RecordDict, update: Update | None = None) -> None:
-        """Let the client go on from the state that this job left."""
+    def accept(self, cid: int, saved: bool, new_mask: bytes | None) -> None:
+        """Let the client go on from the state that its last job left, if that saved any."""
         ticket = self._tickets.pop(cid)
         self.roster.set("briefed", cid, 1)
-        if jobs.receipt(reply).get(jobs.SAVED):
+        if saved:
             self.roster.set("accepted", cid, ticket.job)
             self.roster.set("holds", cid, ticket.version)
-        if self._own_masks and update and update.new_mask is not None:
-            self._own_masks.set(cid, update.new_mask)
+        if self._own_masks and new_mask is not None:
+            self._own_masks.set(cid, new_mask)
 
     def apply(self, number: int, aggregator: Aggregator) -> None:
         delta, buffers = aggregator.result()

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
-from umbel.server.outcomes import Outcomes
-from umbel.server.runtime import Exchange, Traffic
+from umbel.common.errors import listing
+from umbel.server.exchange import Exchange
+from umbel.server.outcomes import BELOW_QUORUM, Outcomes
+from umbel.server.runtime import Traffic
 
 if TYPE_CHECKING:
     from umbel.server.strategy import FedAvg
@@ -51,8 +53,9 @@ def drive(
     empty_rounds = 0
     for number in rounds:
         messages = strategy.configure_train(number, arrays, train_config or ConfigRecord(), grid)
-        new_arrays, train = strategy.aggregate_train(number, Exchange(runtime, messages, timeout))
-        del messages
+        replies = Exchange(runtime, messages, timeout, strategy._quorum)
+        new_arrays, train = strategy.aggregate_train(number, replies)
+        del messages, replies
         arrays = arrays if new_arrays is None else new_arrays
         empty_rounds = empty_rounds + 1 if new_arrays is None else 0
         # With no round left to try, an empty one must not pass for a trained model either.
@@ -87,13 +90,20 @@ def diverged(number: int, symptom: str) -> str:
 def _failure(number: int, outcomes: Outcomes, empty_rounds: int, patience: int) -> str:
     if outcomes.overflow:
         return diverged(number, outcomes.overflow)
-    cohort = list(outcomes.train.values())
+    cohort = [outcome for outcome in outcomes.train.values() if outcome.reason != BELOW_QUORUM]
+    if outcomes.is_stalled:
+        return (
+            f"round {number} stayed below its quorum of {outcomes.quorum}, without --cid "
+            f"{listing(outcome.cid for outcome in cohort)}; when they are back, or with a lower "
+            "deployment.quorum or a longer deadline, go on with --resume"
+        )
     # A lone client with NaN may only be a faulty one, so it gets the same patience as any fault.
     exhausted = empty_rounds >= patience
-    if cohort and all(outcome.non_finite for outcome in cohort) and (len(cohort) > 1 or exhausted):
+    everyone = len(cohort) == len(outcomes.train)
+    if cohort and everyone and all(o.non_finite for o in cohort) and (len(cohort) > 1 or exhausted):
         return diverged(number, "every update holds NaN or has overflowed")
     if exhausted:
         example = "".join(f" (client {o.cid}: {o.reason})" for o in cohort[:1])
         span = f"rounds {number - empty_rounds + 1} to {number}" if patience > 1 else "the round"
-        return f"no update could be used in {span}{example}"
+        return f"{'no update' if everyone else 'too few updates'} could be used in {span}{example}"
     return ""

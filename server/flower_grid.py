@@ -1,7 +1,6 @@
 """One of Flower's Grids, addressed by client id, with bytes counted as on Umbel's own Grids."""
 
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from flwr.app import Error, Message, Metadata
 from flwr.serverapp import Grid
@@ -9,6 +8,7 @@ from flwr.serverapp import Grid
 from umbel.common import wire
 from umbel.common.flower_internals import NODE_UNAVAILABLE, is_simulation
 from umbel.server.base_grid import BaseGrid
+from umbel.server.runtime import Mailbox, Standing
 
 
 class FlowerGrid(BaseGrid):
@@ -17,12 +17,17 @@ class FlowerGrid(BaseGrid):
         super().__init__(len(nodes))
         self._grid, self._nodes = grid, nodes
         # Asking a SuperLink is an HTTP request.
-        self._poll_s = 0.01 if is_simulation(grid) else 0.25
+        self._mailbox = Mailbox(grid, 0.01 if is_simulation(grid) else 0.25)
         # Each unanswered message, with Flower's id for it, or None if Flower refused it.
         self._waiting: dict[str, tuple[Metadata, str | None]] = {}
 
     def get_node_ids(self) -> Iterable[int]:
         return self._cids
+
+    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
+        sent = {key: flower_id for key in message_ids if (flower_id := self._waiting[key][1])}
+        found = self._mailbox.watch(sent.values(), deadline if len(sent) == len(message_ids) else 0)
+        return {key: found[sent[key]] if key in sent else Standing.READY for key in message_ids}
 
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
         if message_id not in self._waiting:
@@ -31,10 +36,8 @@ class FlowerGrid(BaseGrid):
         if not flower_id:
             del self._waiting[message_id]
             return wire.error_reply(asked, Error(NODE_UNAVAILABLE, "Flower cannot reach its node"))
-        while (reply := next(iter(self._grid.pull_messages([flower_id])), None)) is None:
-            if deadline is not None and self.now() > deadline:
-                return None
-            time.sleep(self._poll_s)
+        if (reply := self._mailbox.take(flower_id, deadline)) is None:
+            return None
         del self._waiting[message_id]
         cid = asked.dst_node_id
         if reply.metadata.src_node_id != self._nodes[cid]:
@@ -45,8 +48,8 @@ class FlowerGrid(BaseGrid):
         return parcel.open(cid, is_reply=True)
 
     def cancel(self, message_id: str) -> None:
-        """Flower cannot recall a message. Its reply is never pulled, and expires."""
-        self._waiting.pop(message_id, None)
+        if message_id in self._waiting:
+            self._mailbox.drop(self._waiting.pop(message_id)[1] or "")
 
     def _post(self, cid: int, parcel: wire.Parcel) -> None:
         message = parcel.open(cid, is_reply=False)

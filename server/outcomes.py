@@ -9,6 +9,8 @@ from itertools import zip_longest
 from umbel.common.evaluation import FIGURES, pooled_figures
 from umbel.server.validation import Report
 
+BELOW_QUORUM = "the round was below its quorum"
+
 
 @dataclass
 class Outcome:
@@ -30,6 +32,9 @@ class Outcomes:
     evaluate: dict[int, Outcome] = field(default_factory=dict)
     # Set when the combined model was not finite, and was dropped.
     overflow: str = ""
+    # How many usable updates were needed, and whether the wait for absent clients was in vain.
+    quorum: int = 1
+    is_stalled: bool = False
 
 
 def weighted_means(reports: Iterable[Report | None]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
@@ -10,8 +10,9 @@ from umbel.common import jobs
 from umbel.common.errors import NonFiniteError, PayloadError, one_line
 from umbel.server.aggregation import Update
 from umbel.server.coordinator import Coordinator
+from umbel.server.exchange import Exchange
 from umbel.server.outcomes import Outcome
-from umbel.server.runtime import Exchange, Runtime
+from umbel.server.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ class Phase:
     config: ConfigRecord
     coordinator: Coordinator
     runtime: Runtime
+    # For each usable reply: its client, whether that saved state, and any new mask of its own.
+    _usable: list[tuple[int, bool, bytes | None]] = field(default_factory=list)
 
     def message(self, cid: int, full: bool = False, extra_bits: int = 0) -> Message:
         content = self.coordinator.job(cid, self.config, full=full, extra_bits=extra_bits)
@@ -50,6 +53,12 @@ class Phase:
             outcomes[cid] = self._read_one(cid, self._after_resends(cid, reply, timeout), read)
             del reply  # Before the next one is loaded.
         return outcomes
+
+    def commit(self) -> None:
+        """The usable replies count, so their clients go on from the state that they left."""
+        for usable in self._usable:
+            self.coordinator.accept(*usable)
+        self._usable.clear()
 
     def _after_resends(self, cid: int, reply: Message, timeout: float | None) -> Message:
         """Send a job that a client could not use again: with more bits, and at last in full."""
@@ -77,5 +86,7 @@ class Phase:
             number = self.config[jobs.ROUND]
             log.warning("Round %s: client %d is left out: %s", number, cid, outcome.reason)
         else:
-            self.coordinator.accept(cid, reply.content, update)
+            self._usable.append(
+                (cid, bool(receipt.get(jobs.SAVED)), update.new_mask if update else None)
+            )
         return outcome

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,7 @@ from umbel.common.arrays import to_record
 from umbel.common.compression_schema import FedDip
 from umbel.common.data.data_set import DataSet
 from umbel.common.devices import threads
-from umbel.common.errors import InputError, RunError
+from umbel.common.errors import InputError, QuorumError, RunError
 from umbel.common.evaluation import evaluate
 from umbel.common.jobs import Briefing
 from umbel.common.layout import Layout
@@ -59,6 +60,8 @@ class Run:
         self._layout = Layout.of_module(self.model)
         check_model_fits(self.model, self.problem)
         self.rounds_done = 0
+        # Waits for the clients.
+        self.before_rounds: Callable[[], None] = lambda: None
         self.rows: list[dict[str, Any]] = []
         self._totals: dict[str, float] = {"elapsed_s": 0.0, "bytes_up": 0, "bytes_down": 0}
         self.folder = RunFolder(plan.out, True) if plan.out and plan.resume else None
@@ -69,7 +72,8 @@ class Run:
                 load_weights(self.model, path, "model.initial_weights")
             if plan.out and self.folder is None:
                 self.folder = RunFolder(plan.out, False)
-            self._set_up(checkpoint)
+            with self.folder.blaming_checkpoint() if checkpoint and self.folder else nullcontext():
+                self._set_up(checkpoint)
         except BaseException:
             self.__exit__()
             raise
@@ -80,6 +84,10 @@ class Run:
     def __exit__(self, *_: object) -> None:
         if self.folder:
             self.folder.close()
+
+    @property
+    def most_reply_bytes(self) -> int:
+        return self._coordinator.most_update_bytes + 64 * self.problem.data.num_classes + 2**14
 
     def execute(self, grid: Grid, facts: dict[str, Any], show: bool) -> None:
         """Run the rounds that are left. `facts` go into run.json."""
@@ -141,13 +149,19 @@ class Run:
         strategy = strategy_class(experiment.strategy)._for_run(
             self.problem, coordinator, checkpointed=self.folder is not None
         )
+        self.before_rounds()
         strategy._runtime_of(grid).clients(experiment.partition.clients)
         rounds = range(self.rounds_done + 1, experiment.rounds + 1)
         began = time.monotonic() - self._totals["elapsed_s"]
         display = show_progress(self.rounds_done, experiment.rounds, self._two_classes)
         with display if show else nullcontext() as show_row:
             for done in drive(
-                strategy, grid, coordinator.arrays, rounds, is_evaluated=self._is_evaluated
+                strategy,
+                grid,
+                coordinator.arrays,
+                rounds,
+                experiment.deployment.deadline_s,
+                is_evaluated=self._is_evaluated,
             ):
                 row = self._record(done, began)
                 if show_row:
@@ -168,7 +182,7 @@ class Run:
         if self.folder:
             self.folder.clients.append(client_rows(done))
         if done.failure:
-            raise RunError(done.failure)
+            raise (QuorumError if done.outcomes.is_stalled else RunError)(done.failure)
         row = {"round": done.number, **reported_figures(done)}
         if self._is_evaluated(done.number):
             at_sites = self.problem.is_tested_at_sites

@@ -2,7 +2,10 @@
 
 import importlib.metadata
 import json
+import logging
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,8 @@ from umbel.server.coordinator import new_run_id
 from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
 from umbel.server.tables import Table
 
+log = logging.getLogger(__name__)
+
 
 class RunFolder:
     """Holds the folder's lock from its creation until `close`."""
@@ -30,6 +35,7 @@ class RunFolder:
         self.path = path
         self.client_state = path / "checkpoint" / "clients"
         self._checkpoint = path / "checkpoint" / "server.safetensors"
+        self._previous = self._checkpoint.with_stem("previous")
         self._lock = FileLock(path / ".lock", thread_local=False)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -49,7 +55,30 @@ class RunFolder:
         self.run_id = int(self._facts["run_id"], 16)
 
     def load_checkpoint(self) -> Tree | None:
-        return load_tree(self._checkpoint) if self._checkpoint.exists() else None
+        if self._checkpoint.exists():
+            try:
+                return load_tree(self._checkpoint)
+            except InputError as error:
+                raise InputError(f"{error}{self._way_back()}") from None
+        if self._previous.exists():
+            log.warning("%s is missing, so the run goes on from the one before", self._checkpoint)
+            return load_tree(self._previous)
+        return None
+
+    @contextmanager
+    def blaming_checkpoint(self) -> Iterator[None]:
+        """For a file that is whole, but does not hold what a checkpoint does."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self._checkpoint} is damaged: {error!r}{self._way_back()}"
+            ) from None
+
+    def _way_back(self) -> str:
+        return "; move it away to go on from the one before" if self._previous.exists() else ""
 
     def begin(self, problem: Problem, rounds_done: int, facts: dict[str, Any]) -> None:
         experiment, data = problem.experiment, problem.data
@@ -70,6 +99,11 @@ class RunFolder:
         write_atomically(self.path / "run.json", f"{json.dumps(self._facts, indent=2)}\n".encode())
 
     def save_checkpoint(self, state: Tree) -> None:
+        # Without hard links, or before the first checkpoint, there simply is no spare.
+        with suppress(OSError):
+            if self._checkpoint.exists():
+                self._previous.unlink(missing_ok=True)
+                self._previous.hardlink_to(self._checkpoint)
         save_tree(self._checkpoint, state)
 
     def save_model(self, state_dict: Tensors) -> None:

@@ -1,17 +1,18 @@
 """What the driver needs beyond a Grid: a clock, client ids, waiting, cancelling and byte counts."""
 
 import logging
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol, runtime_checkable
 
-from flwr.app import Error, Message
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from umbel.common import wire
-from umbel.common.flower_internals import NODE_UNAVAILABLE
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,16 @@ log = logging.getLogger(__name__)
 class Traffic:
     up: int = 0
     down: int = 0
+
+
+class Standing(Enum):
+    """Of a message that has been sent."""
+
+    PENDING = auto()
+    # Its reply is there, or it is certain that none will come.
+    READY = auto()
+    # Its client is gone or stuck, but could still come back.
+    ABSENT = auto()
 
 
 @runtime_checkable
@@ -36,6 +47,9 @@ class Runtime(Protocol):
 
     def send(self, message: Message) -> str: ...
 
+    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
+        """Wait until one of the messages is no longer pending, and leave all where they are."""
+
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
         """Wait for one reply. None if the deadline passes first."""
 
@@ -50,13 +64,39 @@ def runtime_of(grid: Grid) -> Runtime:
     return grid if isinstance(grid, Runtime) else FlowerRuntime(grid)
 
 
+class Mailbox:
+    """Replies pulled from one of Flower's Grids, which can only be polled."""
+
+    def __init__(self, grid: Grid, poll_s: float) -> None:
+        self._grid, self._poll_s = grid, poll_s
+        self._pulled: dict[str, Message] = {}
+
+    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
+        while True:
+            if lacking := [key for key in message_ids if key not in self._pulled]:
+                replies = self._grid.pull_messages(lacking)
+                self._pulled |= {reply.metadata.reply_to_message_id: reply for reply in replies}
+            ready = self._pulled.keys() & message_ids
+            if ready or time.monotonic() >= deadline:
+                return {
+                    key: Standing.READY if key in ready else Standing.PENDING for key in message_ids
+                }
+            time.sleep(self._poll_s)
+
+    def take(self, message_id: str, deadline: float | None) -> Message | None:
+        self.watch([message_id], math.inf if deadline is None else deadline)
+        return self._pulled.pop(message_id, None)
+
+    def drop(self, message_id: str) -> None:
+        """Flower cannot recall a message. Its reply is never pulled, and expires."""
+        self._pulled.pop(message_id, None)
+
+
 class FlowerRuntime:
     """The plain default, for Flower's own Grids. Clients are numbered as they are first seen."""
 
-    _POLL_S = 0.02
-
     def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+        self._grid, self._mailbox = grid, Mailbox(grid, 0.02)
         self._nodes: dict[int, int] = {}
         self._cids: dict[int, int] = {}
         self._traffic: defaultdict[int, Traffic] = defaultdict(Traffic)
@@ -87,17 +127,17 @@ class FlowerRuntime:
         self._traffic[self.client_of(message.metadata.dst_node_id)].down += _size(message)
         return next(iter(self._grid.push_messages([message])))
 
+    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
+        return self._mailbox.watch(message_ids, deadline)
+
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
-        while (reply := next(iter(self._grid.pull_messages([message_id])), None)) is None:
-            if deadline is not None and self.now() > deadline:
-                return None
-            time.sleep(self._POLL_S)
-        if reply.metadata.src_node_id in self._cids:
+        reply = self._mailbox.take(message_id, deadline)
+        if reply is not None and reply.metadata.src_node_id in self._cids:
             self._traffic[self.client_of(reply.metadata.src_node_id)].up += _size(reply)
         return reply
 
     def cancel(self, message_id: str) -> None:
-        """Flower cannot recall a message. Its reply is never pulled, and expires."""
+        self._mailbox.drop(message_id)
 
     def take_traffic(self) -> dict[int, Traffic]:
         traffic, self._traffic = self._traffic, defaultdict(Traffic)
@@ -106,28 +146,3 @@ class FlowerRuntime:
 
 def _size(message: Message) -> int:
     return wire.wire_size(wire.pack(message, 1).start)
-
-
-class Exchange:
-    """Sends messages at once, then gives their replies one at a time, in the same order.
-
-    Only the reply in hand is in memory, however many clients there are.
-    """
-
-    def __init__(self, runtime: Runtime, messages: Iterable[Message], timeout: float | None):
-        self._runtime, self.timeout = runtime, timeout
-        self._deadline = None if timeout is None else runtime.now() + timeout
-        self._sent = [(runtime.send(message), message) for message in messages]
-
-    def __iter__(self) -> Iterator[Message]:
-        for message_id, message in self._sent:
-            yield self._reply(message_id, message)
-
-    def _reply(self, message_id: str, message: Message) -> Message:
-        reply = self._runtime.receive(message_id, self._deadline)
-        if reply is None:
-            self._runtime.cancel(message_id)
-            late = Error(NODE_UNAVAILABLE, f"no reply within {self.timeout:g} s")
-            return Message(late, reply_to=message)
-        # A failure that Flower itself reports does not come from the client's node.
-        return Message(reply.error, reply_to=message) if reply.has_error() else reply

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -22,7 +22,14 @@ from umbel.server import selection
 from umbel.server.aggregation import Update, build_aggregator
 from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import drive
-from umbel.server.outcomes import Outcome, Outcomes, evaluation_figures, weighted_means
+from umbel.server.exchange import Exchange, Quorum
+from umbel.server.outcomes import (
+    BELOW_QUORUM,
+    Outcome,
+    Outcomes,
+    evaluation_figures,
+    weighted_means,
+)
 from umbel.server.recipe import Recipe
 from umbel.server.replies import Phase
 from umbel.server.runtime import Runtime, runtime_of
@@ -88,6 +95,9 @@ class FedAvg(Strategy):
         self._runtime: Runtime
         self._coordinator: Coordinator | None = None
         self._checkpointed = False
+        self._quorum = Quorum()
+        # The most examples that each client may claim.
+        self._registered: Sequence[int] | None = None
         self._phase: Phase
         self._outcomes = Outcomes()
 
@@ -101,6 +111,14 @@ class FedAvg(Strategy):
             **experiment.strategy.model_dump(),
         )
         strategy._coordinator, strategy._checkpointed = coordinator, checkpointed
+        settings, cohort = (
+            experiment.deployment,
+            strategy._settings.cohort_size(strategy._min_clients),
+        )
+        strategy._quorum = Quorum(settings.quorum_of(cohort), settings.quorum_wait_s)
+        strategy._registered = (
+            problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
+        )
         return strategy
 
     def summary(self) -> None:
@@ -163,6 +181,8 @@ class FedAvg(Strategy):
             report = outcome.report = read_report(only_record(reply, MetricRecord))
             if not report.examples:
                 raise PayloadError("it has no examples")
+            if self._registered and report.examples > (most := self._registered[outcome.cid]):
+                raise PayloadError(f"it claims {report.examples} examples, but registered {most}")
             update = coordinator.read_update(server_round, outcome.cid, reply, report.examples)
             check_loss(report)
             aggregator.add(update)
@@ -170,9 +190,15 @@ class FedAvg(Strategy):
 
         self._outcomes.train = self._phase.read_all(replies, fold)
         used = [outcome.report for outcome in self._outcomes.train.values() if not outcome.reason]
-        if not used:
-            log.warning("Round %d has no usable update, so the model stays as it was", server_round)
+        needed = self._outcomes.quorum = max(self._quorum.count, 1)
+        if len(used) < needed:
+            self._outcomes.is_stalled = isinstance(replies, Exchange) and replies.is_stalled
+            have = f"{len(used)} of the {needed} updates it needs" if used else "no usable update"
+            log.warning("Round %d has %s, so the model stays as it was", server_round, have)
+            for outcome in self._outcomes.train.values():
+                outcome.reason = outcome.reason or BELOW_QUORUM
             return None, None
+        self._phase.commit()
         try:
             coordinator.apply(server_round, aggregator)
         except NonFiniteError as error:
@@ -201,6 +227,7 @@ class FedAvg(Strategy):
                 outcome.report = read_report(only_record(reply, MetricRecord))
 
         self._outcomes.evaluate = self._phase.read_all(replies, read)
+        self._phase.commit()
         figures = evaluation_figures([o for o in self._outcomes.evaluate.values() if not o.reason])
         return MetricRecord({**figures}) if figures else None
 

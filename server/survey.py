@@ -1,6 +1,7 @@
 """Before round 1: asking clients about their own files, and settling the run's data."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -15,26 +16,29 @@ from umbel.common.data_schema import IMAGE_SETS, SITES
 from umbel.common.errors import InputError, listing, one_line
 from umbel.common.run_plan import RunPlan
 from umbel.common.schema import Experiment
-from umbel.server.runtime import Exchange, Runtime
+from umbel.server.exchange import Exchange
+from umbel.server.runtime import Runtime
 
 log = logging.getLogger(__name__)
+
+MOST_REPORT_BYTES = 2**25
 
 
 def stored_encoding(plan: RunPlan) -> Encoding | None:
     return Encoding.load(plan.out) if plan.out and plan.resume else None
 
 
-def settle_data(plan: RunPlan, runtime: Runtime | None) -> DataSet:
-    """Without a runtime to ask over, all data is on this machine."""
+def settle_data(plan: RunPlan, reach: Callable[[], Runtime] | None) -> DataSet:
+    """`reach` gives a runtime with every client on it. Without it, all data is on this machine."""
     settings, folder, stored = plan.experiment.data, plan.code_folder, stored_encoding(plan)
-    if runtime is None or settings.source in IMAGE_SETS or (stored and not stored.from_sites):
+    if reach is None or settings.source in IMAGE_SETS or (stored and not stored.from_sites):
         return load_data(settings, folder, stored)
     if stored:
         return server_data(reading_keys(settings), folder, stored)
     # A mistake in the server's own file should not wait for the clients.
     is_here = settings.source != SITES and Path(settings.source).exists()
     own = load_data(settings, folder) if is_here else None
-    reports = _survey(plan.experiment, runtime)
+    reports = _survey(plan.experiment, reach())
     lacking = [cid for cid, report in enumerate(reports) if report is None]
     if len(lacking) == len(reports) and settings.source != SITES:
         return own or load_data(settings, folder)
@@ -54,7 +58,7 @@ def _survey(experiment: Experiment, runtime: Runtime) -> list[Report | None]:
     jobs.Briefing.of(experiment, None, ArrayRecord()).write(question)
     cids = runtime.clients(experiment.partition.clients)
     messages = [Message(question, runtime.node_of(cid), jobs.SURVEY) for cid in cids]
-    replies = Exchange(runtime, messages, None)
+    replies = Exchange(runtime, messages, experiment.deployment.deadline_s)
     reports = [_read(cid, reply) for cid, reply in zip(cids, replies, strict=True)]
     # A run's bytes are those of its rounds, which are the same on every runtime.
     runtime.take_traffic()

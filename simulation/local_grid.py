@@ -2,13 +2,14 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from flwr.app import Message, UserConfig
 from flwr.clientapp import ClientApp
 
 from umbel.common import wire
 from umbel.server.base_grid import BaseGrid
+from umbel.server.runtime import Standing
 from umbel.simulation.host import Errand, Host
 
 
@@ -30,6 +31,9 @@ class LazyGrid(BaseGrid):
 
     def get_node_ids(self) -> Iterable[int]:
         return self._cids
+
+    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
+        return dict.fromkeys(message_ids, Standing.READY)
 
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
         if (number := int(message_id)) not in self._answers:

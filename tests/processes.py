@@ -25,7 +25,7 @@ def free_address():
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=90):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
@@ -65,7 +65,7 @@ class Process:
         assert text in self.output, self.output
 
     def wait(self):
-        self._process.join(180)
+        self._process.join(90)
         assert self._process.exitcode is not None, self.output
         return self._process.exitcode
 

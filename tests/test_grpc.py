@@ -94,7 +94,7 @@ def test_wrong_ids_and_a_busy_port_each_get_one_message(launch, tmp_path):
 
 
 def test_a_client_imports_nothing_on_the_servers_word(launch, tmp_path):
-    changes = {"model.name": "nets:normed", "partition.clients": 2, "deployment.rejoin_s": 0}
+    changes = {"model.name": "nets:normed", "partition.clients": 2, "rounds": 1}
     server = launch.server(experiment_file(tmp_path, changes))
     (tmp_path / "other.toml").write_text('[model]\nname = "nets:Awkward"')
     unwilling, different = launch.client(0), launch.client(1, "--experiment", "other.toml")

@@ -1,5 +1,3 @@
-import threading
-
 import nets
 import numpy as np
 import pytest
@@ -8,10 +6,11 @@ from helpers import TEN_CLASSES, built_in, experiment, run_small, same_bits, tra
 from torch import nn
 
 from umbel.client.batches import plan_batches
+from umbel.client.control import CancelledError, Control
 from umbel.client.gradients import clipped, proximal
 from umbel.client.job import Job
 from umbel.client.link import Download
-from umbel.client.training import CancelledError, Trainer
+from umbel.client.training import Trainer
 from umbel.common import InputError, schema
 from umbel.common.devices import CPU, resolve_devices
 from umbel.common.layout import Layout
@@ -146,7 +145,7 @@ def test_training_misplaces_no_tensor_and_never_reads_one(optimizer, resident):
 
 
 def test_a_cancelled_job_stops():
-    cancelled, model = threading.Event(), small_model()
+    cancelled, model = Control(), small_model()
     cancelled.set()
     with pytest.raises(CancelledError):
         Trainer(experiment(), TEN_CLASSES, model, [CPU], cancelled).train(

@@ -58,6 +58,11 @@ def decode(payload: bytes, count: int, reference: Tensor | None = None) -> Tenso
     return values
 
 
+def most_bytes(count: int) -> int:
+    """The dearest honest payload: a float64 value, its position and two bucket scales, for each."""
+    return 16 * count + 8192
+
+
 def encode_mask(mask: Tensor) -> bytes:
     return _seal(_MASK, len(mask), positions.encode_mask(mask.cpu().numpy()))
 
@@ -100,8 +105,7 @@ def _unseal(payload: bytes, count: int) -> tuple[int, Reader]:
     tag, declared = reader.unpack(_HEADER)
     if declared != count:
         raise PayloadError(f"the payload declares {declared} values, not {count}")
-    # The dearest honest payload: one float64 value, its position and two bucket scales, for each.
-    if len(payload) > 16 * count + 8192:
+    if len(payload) > most_bytes(count):
         raise PayloadError(f"the payload of {len(payload)} bytes is too long for {count} values")
     if _TRAILER.pack(zlib.crc32(reader.whole)) != payload[-_TRAILER.size :]:
         raise PayloadError("the payload is truncated or corrupt")
