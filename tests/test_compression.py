@@ -1,8 +1,5 @@
 """Codecs in whole runs: following the model, error feedback, resends, and other people's apps."""
 
-import socket
-import threading
-from contextlib import suppress
 
 import pytest
 import stock_app
@@ -11,6 +8,7 @@ from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
 from helpers import experiment_file, rows, run_small, run_wrapped, same_bits, saved_model, trained
+from sockets import Proxy
 from test_pruning import FEDDIP, SUB_FEDAVG
 
 from umbel import server
@@ -211,32 +209,6 @@ def test_a_bad_payload_is_left_out_and_the_run_goes_on(tmp_path, spoil, reason):
     assert reasons == [""] * 8
 
 
-class CountingProxy:
-    def __init__(self, target):
-        self.up = self.down = 0
-        self._lock, (host, port) = threading.Lock(), target.split(":")
-        self._target = host, int(port)
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with suppress(OSError):
-            while near := self.listener.accept()[0]:
-                far = socket.create_connection(self._target)
-                for way in (("up", near, far), ("down", far, near)):
-                    way[2].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._copy, args=way, daemon=True).start()
-
-    def _copy(self, way, source, target):
-        with suppress(OSError), target:
-            while data := source.recv(2**16):
-                with self._lock:
-                    setattr(self, way, getattr(self, way) + len(data))
-                target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-
 @pytest.mark.parametrize(
     "changes", [{"rounds": 3}, {"rounds": 20} | both_ways("signs") | {"pruning.method": "feddip"}]
 )
@@ -244,7 +216,7 @@ def test_counted_bytes_are_those_on_the_wire_and_in_the_simulator(launch, tmp_pa
     file = experiment_file(tmp_path, changes | {"model.hidden": [200, 200]})
     server_process = launch.server(file, "--out", "grpc")
     server_process.wait_for("Listening")
-    proxy = CountingProxy(launch.address)
+    proxy = Proxy(launch.address)
     with proxy.listener:
         clients = [launch.client(cid, "--server", proxy.address) for cid in range(3)]
         for process in (server_process, *clients, launch.simulator(file, "--out", "local")):
