@@ -2,7 +2,6 @@
 
 import csv
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from umbel.analysis.trained import TrainedRun
 from umbel.common.data.holding import format_of, kind_of
-from umbel.common.data.labels import encode_labels, value_names
-from umbel.common.data.source import Source
+from umbel.common.data.labels import encode_labels
 from umbel.common.data.table_sets import reading_keys
 from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
@@ -44,7 +42,7 @@ class Prediction:
             self._columns = {"file": [source.place(row) for row in range(len(source))]}
         else:
             self._columns = {"row": [str(row + 1) for row in range(len(source))]}
-        self._columns |= {name: _cells(source, name) for name in keep}
+        self._columns |= {name: source.cells(name) for name in keep}
         inputs = source.inputs(encoding.features)
         examples = Examples(inputs, torch.zeros(len(source)), encoding.features.get("moments"))
         model = run.model.to(resolve_devices(device)[0])
@@ -86,11 +84,3 @@ class Prediction:
 
 def _numbers(values: Tensor, form: str) -> list[str]:
     return [format(value, form) for value in values.tolist()]
-
-
-def _cells(source: Source, name: str) -> list[str]:
-    column = source.groups(name)
-    return [
-        "" if math.isnan(value) else value_names(column, column.values[row : row + 1])[0]
-        for row, value in enumerate(column.values)
-    ]

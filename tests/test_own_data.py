@@ -8,6 +8,7 @@ import re
 import subprocess
 import sysconfig
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,8 @@ from PIL import Image
 from processes import free_address
 from test_grpc import TIMES
 
+from umbel.analysis.prediction import Prediction
+from umbel.analysis.trained import TrainedRun
 from umbel.common import InputError
 from umbel.common.data import stream
 from umbel.simulation import simulate
@@ -333,3 +336,19 @@ def test_own_data_model_and_loss_repeat_over_grpc(launch, tmp_path):
 def test_a_faulty_data_set_is_explained(data, message):
     with pytest.raises(InputError, match=message):
         simulate(train_data=data)
+
+
+def predicted(folder, file, keep=()):
+    prediction = Prediction(TrainedRun.load(folder, {}), Path(file), keep, "cpu")
+    prediction.write(text := io.StringIO())
+    return list(csv.DictReader(io.StringIO(text.getvalue()))), prediction.summary()
+
+
+def test_kept_columns_are_copied_as_they_are_written(tmp_path):
+    run({"source": save(patients(), tmp_path / "all.csv")}, {"rounds": 1}, out=tmp_path / "run")
+    kept = {"id": ["007", "1.10", "100000000000000001"], "code": ["ab", "AB", "n/a"]}
+    file = save(patients(3).assign(**kept), tmp_path / "new.csv")
+    answers, _ = predicted(tmp_path / "run", file, kept)
+    assert {name: [answer[name] for answer in answers] for name in kept} == kept
+    with pytest.raises(InputError, match="no column 'name' to keep"):
+        predicted(tmp_path / "run", file, ["name"])

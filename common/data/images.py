@@ -72,6 +72,9 @@ class ImageSource:
             f"use another scheme, or give each client its own folder"
         )
 
+    def cells(self, name: str) -> list[str]:
+        raise InputError(f"{self._path} holds images, which have no column '{name}' to keep")
+
     def place(self, row: int) -> str:
         return self._files.place(row)
 

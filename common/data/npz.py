@@ -74,6 +74,11 @@ class ArraySource:
             raise InputError(f"{self._path} has no array '{name}'; {suggest(name, self._keys)}")
         return self._column(fold(name), self._load(fold(name)))
 
+    def cells(self, name: str) -> list[str]:
+        self.groups(name)  # Checks that there is a value for each row.
+        values = self._load(fold(name)).ravel()
+        return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+
     def place(self, row: int) -> str:
         return f"{self._path}: {self._keys[self._input_name]}[{row}]"
 

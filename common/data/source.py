@@ -44,6 +44,9 @@ class Source(Protocol):
     def groups(self, name: str) -> Column:
         """A column to partition by."""
 
+    def cells(self, name: str) -> list[str]:
+        """A column as it is written, to copy beside predictions."""
+
     def place(self, row: int) -> str:
         """Where the user finds a row: its line in a table, or its file in a folder."""
 

@@ -51,6 +51,9 @@ class TorchSet:
         names, positions = np.unique(np.asarray(values).astype(str), return_inverse=True)
         return Column(positions.astype(float), names.tolist())
 
+    def cells(self, name: str) -> list[str]:
+        raise InputError(f"{self.name} has no column '{name}' to keep")
+
     def place(self, row: int) -> str:
         return f"row {row} of {self.name}"
 

@@ -60,6 +60,10 @@ class TableSource:
                 return self._numbers(name)
         return self._names(name)
 
+    def cells(self, name: str) -> list[str]:
+        cells = self.table.columns[self.table.find(name, "to keep")]
+        return list(cells.texts.take(cells.codes).to_pylist())
+
     def place(self, row: int) -> str:
         return self.table.place(row)
 
