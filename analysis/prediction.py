@@ -3,7 +3,6 @@
 import csv
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from umbel.analysis.trained import TrainedRun
 from umbel.common.data.holding import format_of, kind_of
 from umbel.common.data.labels import encode_labels
+from umbel.common.data.source import AbsentError
 from umbel.common.data.table_sets import reading_keys
 from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
@@ -56,17 +56,20 @@ class Prediction:
         writer.writerows(zip(*(cells for _, cells in columns), strict=True))
 
     def summary(self) -> str:
-        """With the scores, if the rows have labels that the run knows."""
-        text = f"Predicted {len(self._source):,} examples"
-        with suppress(InputError):
+        """With the scores if the rows have labels, or else what is wrong with those."""
+        text = f"Predicted {len(self._source):,} example{'s' * (len(self._source) > 1)}"
+        try:
             column = self._source.labels()
-            known = torch.from_numpy(column.values).isfinite()
-            labels = encode_labels(column, self._task.target, self._source.place)[known]
-            if len(labels):
-                figures = score(self._outputs[known], labels, self._task).named("test")
-                scores = headline(figures, "test", self._task.target.outputs == 2)
-                text += f"; on the {len(labels):,} with a label, {', '.join(scores)}"
-        return text
+            labels = encode_labels(column, self._task.target, self._source.place)
+        except AbsentError:
+            return text
+        except InputError as error:
+            return f"{text}; there are no scores, because of {error}"
+        if not (known := torch.from_numpy(column.values).isfinite()).any():
+            return text
+        figures = score(self._outputs[known], labels[known], self._task).named("test")
+        scores = headline(figures, "test", self._task.target.outputs == 2)
+        return f"{text}; on the {int(known.sum()):,} with a label, {', '.join(scores)}"
 
     def _answers(self) -> dict[str, list[str]]:
         if (classes := self._task.target.classes) is None:

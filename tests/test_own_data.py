@@ -352,3 +352,11 @@ def test_kept_columns_are_copied_as_they_are_written(tmp_path):
     assert {name: [answer[name] for answer in answers] for name in kept} == kept
     with pytest.raises(InputError, match="no column 'name' to keep"):
         predicted(tmp_path / "run", file, ["name"])
+
+
+def test_predict_says_why_labelled_rows_get_no_scores(tmp_path):
+    run({"source": save(patients(), tmp_path / "all.csv")}, {"rounds": 1}, out=tmp_path / "run")
+    file = save(patients(2).assign(outcome=["well", "wel"]), tmp_path / "new.csv")
+    assert re.search("no scores.*line 3: the label 'wel'", predicted(tmp_path / "run", file)[1])
+    save(patients(1).drop(columns="outcome"), file)
+    assert predicted(tmp_path / "run", file)[1] == "Predicted 1 example"

@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from umbel.common.data import pixel_moments
 from umbel.common.data.image_files import READ_ERRORS
 from umbel.common.data.pixel_moments import Checked, PixelMoments
-from umbel.common.data.source import Column, Indices, Json, fold
+from umbel.common.data.source import AbsentError, Column, Indices, Json, fold
 from umbel.common.data.stream import Inputs
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing, suggest
@@ -133,7 +133,7 @@ class ArraySource:
         if len(found) > 1:
             raise InputError(f"{self._path}: the {what} could be {' or '.join(found)}; keep one")
         if not found:
-            raise InputError(
+            raise AbsentError(
                 f"{self._path} has no {what}: an array named {' or '.join(names)}; "
                 f"it holds {listing(self._keys.values()) or 'nothing'}"
             )

@@ -14,9 +14,14 @@ from numpy.typing import NDArray
 
 from umbel.common.data.stream import Inputs
 from umbel.common.data_schema import Data
+from umbel.common.errors import InputError
 
 Json = dict[str, Any]
 Indices = NDArray[np.int64]
+
+
+class AbsentError(InputError):
+    """A source has no such column or array."""
 
 
 def fold(text: str) -> str:
@@ -39,7 +44,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def labels(self) -> Column:
-        """Not called on rows that are only to be predicted."""
+        """Raises AbsentError if there are none, as in rows that are only to be predicted."""
 
     def groups(self, name: str) -> Column:
         """A column to partition by."""

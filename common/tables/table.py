@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from umbel.common.data.source import AbsentError
 from umbel.common.errors import InputError, suggest
 from umbel.common.table_schema import TableKeys
 from umbel.common.tables.cells import Cells, Flags, Floats, comparable, flags, shown
@@ -75,7 +76,7 @@ class Table:
         advice = suggest(title, [shown(known)[1:-1] for known in self.titles.values()][:200])
         if self.lacks_header:
             advice = "its first row seems to be data, so name the columns with `header`"
-        raise InputError(f"{self.path} has no column '{title}' {key}; {advice}")
+        raise AbsentError(f"{self.path} has no column '{title}' {key}; {advice}")
 
     def about(self, name: str, which: Flags) -> str:
         """Names the first cell with one of these texts."""
