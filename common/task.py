@@ -38,10 +38,12 @@ class Task:
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The loss that trains."""
+        if self.is_regression:
+            # Outputs of shape (n, 1) would broadcast against the labels, and teach only their mean.
+            loss = self.own_loss or functional.mse_loss
+            return loss(outputs.reshape(labels.shape), labels.to(outputs.dtype))
         if self.own_loss:
             return self.own_loss(outputs, labels)
-        if self.is_regression:
-            return functional.mse_loss(outputs.reshape(labels.shape), labels.to(outputs.dtype))
         if self.class_weights is None:
             return functional.cross_entropy(self.logits(outputs), labels)
         # Not divided by the batch's weights, which would cancel them at a site with one class.

@@ -1,5 +1,7 @@
 """Finding out before round 1 that a model, or a loss, does not fit the data."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
@@ -32,8 +34,15 @@ def check_model_fits(model: nn.Module, problem: Problem) -> None:
             f"model: it cannot {goal} from inputs of shape {list(data.input_shape)}: {error}"
         ) from error
     try:
-        loss = task.loss(outputs.requires_grad_(), labels)
+        with warnings.catch_warnings():
+            # Torch only warns of shapes that broadcast, and then trains on nonsense.
+            warnings.filterwarnings("error", "Using a target size")
+            loss = task.loss(outputs.requires_grad_(), labels)
     except Exception as error:
-        raise InputError(f"train.loss: calling it with (outputs, labels) gave {error!r}") from error
+        shape = [2] if task.is_regression else list(outputs.shape)
+        raise InputError(
+            f"train.loss: calling it with outputs of shape {shape} and labels of shape [2] "
+            f"gave {error!r}"
+        ) from error
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise InputError("train.loss: it should return the batch's mean, as a tensor with gradient")
