@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import tomli_w
 import torch
 from torch import Tensor
@@ -34,11 +35,21 @@ def load_for_writing(plan: RunPlan) -> tuple[Problem, Holding | None]:
 def write_site_files(problem: Problem, holding: Holding | None, folder: Path) -> Path:
     """Files of the source's own kind if there is a `holding`, and else .npz arrays."""
     experiment, data = problem.experiment, problem.data
+    classes = data.encoding.target.classes
     if holding:
+        source = Path(experiment.data.source)
+        if holding.kind == "images" and folder.resolve().is_relative_to(source):
+            raise InputError(f"--write {folder} would become a class of {source}; choose another")
         write_train, write_test = _as_source(holding.train), _as_source(holding.test)
         keys = reading_keys(experiment.data).model_dump(exclude_none=True)
     else:
-        write_train, write_test, keys = _as_arrays(data.train()), _as_arrays(data.test()), {}
+        write_train, write_test = (
+            _as_arrays(part, classes) for part in (data.train(), data.test())
+        )
+        keys = {}
+    if classes and (holding is None or holding.kind == "code"):
+        # Arrays alone would sort the classes anew, and leave out those without examples.
+        keys["classes"] = classes
     for key in ("source", "test", "test_share", "split_seed", "train_examples"):
         keys.pop(key, None)
     clients = experiment.partition.clients
@@ -50,6 +61,8 @@ def write_site_files(problem: Problem, holding: Holding | None, folder: Path) ->
         ]
         if len(data.test()):
             keys["test"] = write_test(torch.arange(len(data.test())), folder / "test").name
+        else:
+            keys["test_share"] = 0
         table = experiment.table() | {"data": keys, "partition": {"clients": clients}}
         del table["simulation"]
         (file := folder / EXPERIMENT_FILE).write_text(tomli_w.dumps(table), encoding="utf-8")
@@ -62,9 +75,13 @@ def _as_source(part: Part) -> Write:
     return lambda rows, stem: part.source.write(part.rows[rows.sort().values.numpy()], stem)
 
 
-def _as_arrays(examples: Examples) -> Write:
+def _as_arrays(examples: Examples, classes: list[str] | None) -> Write:
+    labels = examples.labels.numpy()
+    if classes and classes != [str(index) for index in range(len(classes))]:
+        labels = np.array(classes)[labels]
+
     def write(rows: Tensor, stem: Path) -> Path:
         rows = rows.sort().values
-        return write_arrays(stem, examples.inputs.index_select(0, rows), examples.labels[rows])
+        return write_arrays(stem, examples.inputs.index_select(0, rows), labels[rows.numpy()])
 
     return write

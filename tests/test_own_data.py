@@ -8,6 +8,7 @@ import re
 import subprocess
 import sysconfig
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,11 @@ from processes import free_address
 from test_grpc import TIMES
 
 from umbel.analysis.prediction import Prediction
+from umbel.analysis.site_files import load_for_writing, write_site_files
 from umbel.analysis.trained import TrainedRun
 from umbel.common import InputError
 from umbel.common.data import stream
+from umbel.common.run_plan import plan_run
 from umbel.simulation import simulate
 
 BASE = {
@@ -368,3 +371,40 @@ def test_an_own_loss_for_a_quantity_does_not_broadcast(tmp_path):
     assert own.metrics.test_r2.iloc[-1] == pytest.approx(run(data).metrics.test_r2.iloc[-1], 1e-4)
     with pytest.raises(InputError, match=r"outputs of shape \[2\] and labels of shape \[2\]"):
         run(data, loss=lambda outputs, y: torch.nn.functional.l1_loss(outputs, y[:, None]))
+
+
+def written(folder, data, code_folder=None):
+    plan = plan_run({"data": data, "partition": {"clients": 2}}, {}, None, False)
+    problem, holding = load_for_writing(replace(plan, code_folder=code_folder or Path()))
+    file = write_site_files(problem, holding, folder)
+    return load_for_writing(plan_run(file, {}, None, False))[0].data
+
+
+def test_a_written_partition_without_a_test_set_trains_on_every_row(tmp_path):
+    data = {"source": save(patients(), tmp_path / "all.csv"), "label": "outcome", "test_share": 0}
+    assert len(written(tmp_path / "sites", data).train()) == 120
+
+
+NAMED_SETS = """
+def named():
+    return [([1.0], "ant"), ([2.0], "bee")] * 4, [([2.0], "bee")] * 3
+
+def numbered():
+    return [([1.0], 1), ([2.0], 3)] * 4, [([2.0], 3)] * 3
+"""
+
+
+@pytest.mark.parametrize(("name", "classes"), [("named", ["ant", "bee"]), ("numbered", [*"0123"])])
+def test_a_written_data_set_keeps_its_classes(tmp_path, name, classes):
+    (tmp_path / "named_sets.py").write_text(NAMED_SETS)
+    data = written(tmp_path / "sites", {"source": f"named_sets:{name}"}, tmp_path)
+    assert data.encoding.target.classes == classes
+    assert data.test().labels.tolist() == [len(classes) - 1] * 3
+
+
+def test_a_partition_is_not_written_among_its_own_images(tmp_path):
+    for index in range(6):
+        (folder := tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
+        Image.new("L", (4, 4), index).save(folder / f"{index}.png")
+    with pytest.raises(InputError, match="would become a class"):
+        written(tmp_path / "sites", {"source": str(tmp_path)})

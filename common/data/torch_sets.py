@@ -71,7 +71,10 @@ class TorchSet:
         return Stream(self.read, torch.arange(len(self)), is_random=True)
 
     def write(self, rows: Indices, stem: Path) -> Path:
-        labels = torch.from_numpy(self.labels().values[rows])
+        column = self.labels()
+        labels = column.values[rows]
+        if column.names is not None:
+            labels = np.array(column.names)[labels.astype(np.int64)]
         return npz.write_arrays(stem, self.read(torch.from_numpy(rows)), labels)
 
     def read(self, rows: Tensor) -> Tensor:
