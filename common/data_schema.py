@@ -73,6 +73,12 @@ class Data(TableKeys):
             raise key_error("test_share", "is not used, as test names the test set")
         if self.classes and self.task == "regression":
             raise key_error("classes", 'does not go with task = "regression"')
+        names = [" ".join(str(name).split()).casefold() for name in self.classes or ()]
+        if len(set(names)) < len(names):
+            raise key_error("classes", "names a class twice; case and spacing do not count")
+        for key in ("label_mean", "label_deviation", "input_shape"):
+            if getattr(self, key) is not None and not self.declared:
+                raise key_error(key, "is used only with declared = true")
         if self.declared and not self.classes and self.task != "regression":
             raise key_error("declared", 'needs classes, or task = "regression"')
         if self.source in IMAGE_SETS:

@@ -55,7 +55,12 @@ class Partition:
         if data.sizes is not None:
             return cls(*(Shares(np.arange(sum(sizes)), np.array(sizes)) for sizes in data.sizes))
         if isinstance(experiment.partition, SavedPartition):
-            return cls._load(experiment.partition, data)
+            saved, wanted = cls._load(experiment.partition, data), experiment.data.train_examples
+            if wanted not in (None, held := len(saved.train.rows)):
+                raise InputError(
+                    f"data.train_examples: the saved partition has {held}; leave it out"
+                )
+            return saved
         return cls._draw(experiment, data)
 
     def save(self, folder: Path, data: DataSet) -> None:

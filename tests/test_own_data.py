@@ -408,3 +408,29 @@ def test_a_partition_is_not_written_among_its_own_images(tmp_path):
         Image.new("L", (4, 4), index).save(folder / f"{index}.png")
     with pytest.raises(InputError, match="would become a class"):
         written(tmp_path / "sites", {"source": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"classes": ["no", "yes", "Yes"]}, "a class twice"), ({"label_mean": 3.0}, "only with decl")],
+)
+def test_keys_that_would_mislead_are_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        run(keys)
+
+
+def test_a_saved_partition_does_not_overrule_train_examples(tmp_path):
+    data = {"source": save(patients(), tmp_path / "all.csv")}
+    run(data, {"rounds": 1}, out=tmp_path / "run")
+    saved = {"partition.scheme": "saved", "partition.path": str(tmp_path / "run")}
+    with pytest.raises(InputError, match="train_examples: the saved partition has 96"):
+        run(data | {"train_examples": 50}, saved)
+
+
+def test_classes_that_cannot_be_learnt_get_a_warning(tmp_path, caplog):
+    data = {"source": save(patients(), tmp_path / "all.csv")}
+    test = save(patients(2).assign(outcome=["well", "wel"]), tmp_path / "test.csv")
+    run(data | {"test": test}, {"rounds": 1})
+    assert "Only test examples have the label wel" in caplog.text
+    run(data | {"label": "days", "task": "classification"}, {"rounds": 1})
+    assert "classes for 96 training examples" in caplog.text

@@ -187,6 +187,16 @@ def _classes(counted: Mapping[str, Mapping[str, int]], kind: Kind, settings: Dat
             raise InputError(f"{site} has the label '{one_line(strange[0])}', unlike data.classes")
     if len(totals) < 2 and not settings.classes:
         raise InputError(f"every example has the label {listing(totals)}; check data.label")
+    unseen = [spellings[name] for name, count in totals.items() if not count]
+    if len(totals) > max(_MOST_NUMBERED_CLASSES, totals.total() / 2):
+        log.warning(
+            "The label has %d classes for %d training examples; check data.label, "
+            'or for a quantity set data.task = "regression"',
+            len(totals),
+            totals.total(),
+        )
+    elif unseen and not settings.classes:
+        log.warning("Only test examples have the label %s", listing(map(one_line, unseen)))
     return Target(classes=classes, counts=[totals[fold(name)] for name in classes])
 
 
