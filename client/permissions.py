@@ -30,13 +30,20 @@ class Permissions:
 
     def reading_keys(self, wanted: Data) -> Data:
         """The server's keys for reading the site's own file."""
-        vectors = wanted.vectors and self._own_value("data", "vectors", wanted.vectors)
+        if self.own and self.own.data.declared and not wanted.declared:
+            raise InputError(
+                f"the server asks for a report on the data, but {self.option} has data.declared"
+            )
+        if wanted.vectors is None:
+            return wanted
+        vectors = self._own_value("data", "vectors", wanted.vectors)
         return wanted.model_copy(update={"vectors": vectors})
 
     def with_own_paths(self, wanted: Experiment) -> Experiment:
         """For a client that takes its share of the experiment's one source."""
         data, partition = self.reading_keys(wanted.data), wanted.partition
-        keys = ["source"] * (not data.is_built_in) + ["test"] * bool(data.test)
+        # An empty path counts too: it would name the working folder.
+        keys = ["source"] * (not data.is_built_in) + ["test"] * (data.test is not None)
         paths = {key: self._own_value("data", key, getattr(data, key)) for key in keys}
         if isinstance(partition, SavedPartition):
             path = self._own_value("partition", "path", partition.path)

@@ -24,9 +24,11 @@ from test_grpc import TIMES
 from umbel.analysis.prediction import Prediction
 from umbel.analysis.site_files import load_for_writing, write_site_files
 from umbel.analysis.trained import TrainedRun
+from umbel.client.permissions import Permissions
 from umbel.common import InputError
 from umbel.common.data import stream
 from umbel.common.run_plan import plan_run
+from umbel.common.schema import Experiment
 from umbel.simulation import simulate
 
 BASE = {
@@ -434,3 +436,18 @@ def test_classes_that_cannot_be_learnt_get_a_warning(tmp_path, caplog):
     assert "Only test examples have the label wel" in caplog.text
     run(data | {"label": "days", "task": "classification"}, {"rounds": 1})
     assert "classes for 96 training examples" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["test", "vectors"])
+def test_an_empty_path_needs_the_sites_permission_too(key):
+    wanted = Experiment.model_validate({"data": {"source": "splice", key: ""}})
+    with pytest.raises(InputError, match=f"the server asks for data.{key}"):
+        Permissions(None, "--experiment").with_own_paths(wanted)
+
+
+def test_a_site_that_expects_a_declared_schema_reports_to_no_server():
+    own = Experiment.model_validate({"data": {"label": "y", "declared": True, "classes": [0, 1]}})
+    permissions = Permissions(own, "--experiment")
+    assert permissions.reading_keys(own.data) == own.data
+    with pytest.raises(InputError, match="asks for a report"):
+        permissions.reading_keys(own.data.model_copy(update={"declared": None}))
