@@ -12,10 +12,11 @@ from umbel.common.data.data_set import DataSet
 from umbel.common.data.holding import format_of, kind_of
 from umbel.common.data.loading import load_data
 from umbel.common.data.source import fold
-from umbel.common.data_schema import Data, is_path
+from umbel.common.data_schema import ColumnPartition, Data, is_path
 from umbel.common.errors import one_line
 from umbel.common.experiment import Table, apply_changes, load_experiment
 from umbel.common.experiment_paths import PATH_KEYS, anchor_paths
+from umbel.common.partition import Partition
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,9 @@ def starter_experiment(names: Sequence[str], changes: Table, folder: Path) -> st
     where: Table = {"data.source": names[0]} if len(names) == 1 else {"data.sites": list(names)}
     changes, comments = where | changes, dict(_COMMENTS)
     if is_path(names[0]) and kind_of(Path(names[0])) == "table":
-        guesses = _table_keys(Path(names[0]), load_experiment(None, changes).data)
+        # In a few rows, any column can look like an identifier.
+        largest = max(filter(os.path.isfile, names), key=os.path.getsize, default=names[0])
+        guesses = _table_keys(Path(largest), load_experiment(None, changes).data)
         if "data.label" in guesses:
             comments["data.label"] = "a guess: check it"
         changes = guesses | changes
@@ -55,7 +58,14 @@ def starter_experiment(names: Sequence[str], changes: Table, folder: Path) -> st
     data = load_data(settings, Path())
     table = _fitting_table(data, settings)
     apply_changes(table, changes)
-    load_experiment(table, {})
+    partition = load_experiment(table, {}).partition
+    if (
+        isinstance(partition, ColumnPartition)
+        and data.groups
+        and "partition.clients" not in changes
+    ):
+        table["partition"]["clients"] = len(set(data.groups(partition.column)[0].tolist()))
+    Partition.of(load_experiment(table, {}), data)
     anchor_paths(table, Path.cwd())
     _make_relative(table, folder)
     tested = len(data.test()) or len(data.held_out())
@@ -81,7 +91,7 @@ def _table_keys(path: Path, settings: Data) -> Table:
         label = keys["data.label"] = label or (usable or list(named.values()))[-1]
         log.warning("Taking '%s' for the label; --label names another", one_line(label))
     identifiers = [c.name for c in summary.columns if c.is_identifier]
-    if drop := [name for name in identifiers if fold(name) != fold(label)]:
+    if settings.drop is None and (drop := [n for n in identifiers if fold(n) != fold(label)]):
         keys["data.drop"] = drop
         log.warning("Dropping what looks like an identifier: %s", one_line(", ".join(drop)))
     return keys

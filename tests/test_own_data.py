@@ -23,6 +23,7 @@ from test_grpc import TIMES
 
 from umbel.analysis.prediction import Prediction
 from umbel.analysis.site_files import load_for_writing, write_site_files
+from umbel.analysis.starter import starter_experiment
 from umbel.analysis.trained import TrainedRun
 from umbel.client.permissions import Permissions
 from umbel.common import InputError
@@ -451,3 +452,13 @@ def test_a_site_that_expects_a_declared_schema_reports_to_no_server():
     assert permissions.reading_keys(own.data) == own.data
     with pytest.raises(InputError, match="asks for a report"):
         permissions.reading_keys(own.data.model_copy(update={"declared": None}))
+
+
+def test_init_guesses_from_the_largest_site_and_checks_the_partition(tmp_path):
+    files = site_files(tmp_path, [patients(1), patients()])
+    assert "drop" not in tomllib.loads(starter_experiment(files, {}, tmp_path))["data"]
+    changes = {"partition.scheme": "column", "partition.column": "ward"}
+    table = tomllib.loads(starter_experiment(files[1:], changes, tmp_path))
+    assert table["partition"]["clients"] == 3
+    with pytest.raises(InputError, match="1000 clients need"):
+        starter_experiment(files[1:], {"partition.clients": 1000}, tmp_path)
