@@ -46,7 +46,12 @@ class Prediction:
         inputs = source.inputs(encoding.features)
         examples = Examples(inputs, torch.zeros(len(source)), encoding.features.get("moments"))
         model = run.model.to(resolve_devices(device)[0])
-        self._outputs = outputs_of(model, examples, run.experiment.evaluation.batch_size).cpu()
+        try:
+            self._outputs = outputs_of(model, examples, run.experiment.evaluation.batch_size).cpu()
+        except (RuntimeError, IndexError) as error:
+            raise InputError(
+                f"the run's model cannot take the inputs in {path}: {error}"
+            ) from error
 
     def write(self, file: TextIO) -> None:
         texts = {name: [as_text(cell) for cell in cells] for name, cells in self._columns.items()}

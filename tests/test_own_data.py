@@ -462,3 +462,26 @@ def test_init_guesses_from_the_largest_site_and_checks_the_partition(tmp_path):
     assert table["partition"]["clients"] == 3
     with pytest.raises(InputError, match="1000 clients need"):
         starter_experiment(files[1:], {"partition.clients": 1000}, tmp_path)
+
+
+TOKENS = """
+import torch
+
+def load():
+    return [(torch.tensor([row % 2, 2]), row % 2) for row in range(20)]
+
+def build(input_shape, num_classes):
+    return torch.nn.EmbeddingBag(3, num_classes)
+"""
+
+
+def test_a_run_on_token_numbers_predicts_an_array_of_them(tmp_path):
+    (tmp_path / "tokens.py").write_text(TOKENS)
+    table = {"rounds": 1, "data": {"source": "tokens:load"}, "model": {"name": "tokens:build"}}
+    (tmp_path / "it.toml").write_text(tomli_w.dumps(BASE | table))
+    simulate(tmp_path / "it.toml", out=tmp_path / "run", device="cpu")
+    np.savez(file := tmp_path / "new.npz", x=[[0, 2], [1, 2]], id=[2**60, 2**60 + 1])
+    assert predicted(tmp_path / "run", file, ["id"])[0][1]["id"] == str(2**60 + 1)
+    np.savez(file, x=[[0, 7]])
+    with pytest.raises(InputError, match="cannot take the inputs"):
+        predicted(tmp_path / "run", file)

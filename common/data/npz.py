@@ -90,6 +90,8 @@ class ArraySource:
         return _Report(shape=shape, moments=moments).model_dump()
 
     def inputs(self, features: Json) -> Inputs:
+        if features.get("indices"):
+            return self._indices(features["shape"])
         own = _in_words(self._inputs.shape[1:], self._inputs.dtype == np.uint8)
         if own != (wanted := _in_words(features["shape"], bool(features.get("moments")))):
             raise InputError(f"{self._path} holds {own}, but the run takes {wanted}")
@@ -127,6 +129,11 @@ class ArraySource:
                 f"for float32; {(~finite).sum()} row(s) do"
             )
         return values
+
+    def _indices(self, shape: list[int]) -> Inputs:
+        if self._stored.dtype.kind not in "iu" or list(self._stored.shape[1:]) != shape:
+            raise InputError(f"{self._path}: the run takes integers of shape {shape}")
+        return torch.from_numpy(self._stored.astype(np.int64))
 
     def _find(self, names: Iterable[str], what: str) -> str:
         found = [name for name in names if name in self._keys]

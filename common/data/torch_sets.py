@@ -59,7 +59,10 @@ class TorchSet:
 
     def report(self, rows: Indices) -> Json:
         with seeded_torch(0):
-            return {"shape": list(self.read(torch.tensor([0])).shape[1:])}
+            first = self.read(torch.tensor([0]))
+        # Such as token numbers, which must not become floats when a file is predicted.
+        are_indices = first.dtype in (torch.int32, torch.int64)
+        return {"shape": list(first.shape[1:])} | ({"indices": True} if are_indices else {})
 
     def inputs(self, features: Json) -> Inputs:
         if (shape := self.report(np.arange(1))["shape"]) != features["shape"]:
@@ -134,7 +137,7 @@ def agree(settings: Data, reports: Mapping[str, Json]) -> Json:
     for site, report in others:
         if report.get("shape") != shape:
             raise InputError(f"inputs have shape {shape} at {first}, but another at {site}")
-    return {"shape": shape}
+    return {"shape": shape} | ({"indices": True} if features.get("indices") else {})
 
 
 def declared(settings: Data) -> Json:
