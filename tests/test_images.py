@@ -120,7 +120,7 @@ def test_sites_agree_on_size_colour_and_moments(tmp_path, caplog):
     assert features == {"shape": [3, 128, 128], "moments": [[50, 100, 150], [50, 1, 50]]}
     assert "differ in size, and are resized to 128 x 128" in caplog.text
     assert agreed(images, grey)["shape"] == [1, 20, 20]
-    fixed = Data(image_size=[5, 7], channels=1)
+    fixed = Data(source="sites", image_size=[5, 7], channels=1)
     assert agreed(images, photo, settings=fixed) == {"shape": [1, 5, 7], "moments": [[82], [1]]}
     assert images.describe(images.declared(fixed))[0] == "Images are read as 5 x 7 grey"
     with refused("data.image_size: is needed"):

@@ -37,7 +37,7 @@ def read_idx(folder: Path, stem: str, item_shape: tuple[int, ...]) -> Tensor:
 
 def read_svhn(path: Path, variable: str) -> Tensor:
     """The images, `X`, or the labels, `y`."""
-    from scipy.io import loadmat  # type: ignore[import-untyped]
+    from scipy.io import loadmat
 
     if not path.is_file():
         raise InputError(f"{path.parent} lacks {path.name}")
