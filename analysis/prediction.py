@@ -2,9 +2,7 @@
 
 import csv
 import logging
-import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -13,8 +11,8 @@ from torch import Tensor
 
 from umbel.analysis.trained import TrainedRun
 from umbel.common.data.holding import format_of, kind_of
-from umbel.common.data.labels import encode_labels, value_names
-from umbel.common.data.source import Source
+from umbel.common.data.labels import encode_labels
+from umbel.common.data.source import AbsentError
 from umbel.common.data.table_sets import reading_keys
 from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
@@ -44,11 +42,16 @@ class Prediction:
             self._columns = {"file": [source.place(row) for row in range(len(source))]}
         else:
             self._columns = {"row": [str(row + 1) for row in range(len(source))]}
-        self._columns |= {name: _cells(source, name) for name in keep}
+        self._columns |= {name: source.cells(name) for name in keep}
         inputs = source.inputs(encoding.features)
         examples = Examples(inputs, torch.zeros(len(source)), encoding.features.get("moments"))
         model = run.model.to(resolve_devices(device)[0])
-        self._outputs = outputs_of(model, examples, run.experiment.evaluation.batch_size).cpu()
+        try:
+            self._outputs = outputs_of(model, examples, run.experiment.evaluation.batch_size).cpu()
+        except (RuntimeError, IndexError) as error:
+            raise InputError(
+                f"the run's model cannot take the inputs in {path}: {error}"
+            ) from error
 
     def write(self, file: TextIO) -> None:
         texts = {name: [as_text(cell) for cell in cells] for name, cells in self._columns.items()}
@@ -58,17 +61,20 @@ class Prediction:
         writer.writerows(zip(*(cells for _, cells in columns), strict=True))
 
     def summary(self) -> str:
-        """With the scores, if the rows have labels that the run knows."""
-        text = f"Predicted {len(self._source):,} examples"
-        with suppress(InputError):
+        """With the scores if the rows have labels, or else what is wrong with those."""
+        text = f"Predicted {len(self._source):,} example{'s' * (len(self._source) > 1)}"
+        try:
             column = self._source.labels()
-            known = torch.from_numpy(column.values).isfinite()
-            labels = encode_labels(column, self._task.target, self._source.place)[known]
-            if len(labels):
-                figures = score(self._outputs[known], labels, self._task).named("test")
-                scores = headline(figures, "test", self._task.target.outputs == 2)
-                text += f"; on the {len(labels):,} with a label, {', '.join(scores)}"
-        return text
+            labels = encode_labels(column, self._task.target, self._source.place)
+        except AbsentError:
+            return text
+        except InputError as error:
+            return f"{text}; there are no scores, because of {error}"
+        if not (known := torch.from_numpy(column.values).isfinite()).any():
+            return text
+        figures = score(self._outputs[known], labels[known], self._task).named("test")
+        scores = headline(figures, "test", self._task.target.outputs == 2)
+        return f"{text}; on the {int(known.sum()):,} with a label, {', '.join(scores)}"
 
     def _answers(self) -> dict[str, list[str]]:
         if (classes := self._task.target.classes) is None:
@@ -86,11 +92,3 @@ class Prediction:
 
 def _numbers(values: Tensor, form: str) -> list[str]:
     return [format(value, form) for value in values.tolist()]
-
-
-def _cells(source: Source, name: str) -> list[str]:
-    column = source.groups(name)
-    return [
-        "" if math.isnan(value) else value_names(column, column.values[row : row + 1])[0]
-        for row, value in enumerate(column.values)
-    ]

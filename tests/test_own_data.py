@@ -8,6 +8,8 @@ import re
 import subprocess
 import sysconfig
 import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,8 +21,15 @@ from PIL import Image
 from processes import free_address
 from test_grpc import TIMES
 
+from umbel.analysis.prediction import Prediction
+from umbel.analysis.site_files import load_for_writing, write_site_files
+from umbel.analysis.starter import starter_experiment
+from umbel.analysis.trained import TrainedRun
+from umbel.client.permissions import Permissions
 from umbel.common import InputError
 from umbel.common.data import stream
+from umbel.common.run_plan import plan_run
+from umbel.common.schema import Experiment
 from umbel.simulation import simulate
 
 BASE = {
@@ -333,3 +342,146 @@ def test_own_data_model_and_loss_repeat_over_grpc(launch, tmp_path):
 def test_a_faulty_data_set_is_explained(data, message):
     with pytest.raises(InputError, match=message):
         simulate(train_data=data)
+
+
+def predicted(folder, file, keep=()):
+    prediction = Prediction(TrainedRun.load(folder, {}), Path(file), keep, "cpu")
+    prediction.write(text := io.StringIO())
+    return list(csv.DictReader(io.StringIO(text.getvalue()))), prediction.summary()
+
+
+def test_kept_columns_are_copied_as_they_are_written(tmp_path):
+    run({"source": save(patients(), tmp_path / "all.csv")}, {"rounds": 1}, out=tmp_path / "run")
+    kept = {"id": ["007", "1.10", "100000000000000001"], "code": ["ab", "AB", "n/a"]}
+    file = save(patients(3).assign(**kept), tmp_path / "new.csv")
+    answers, _ = predicted(tmp_path / "run", file, kept)
+    assert {name: [answer[name] for answer in answers] for name in kept} == kept
+    with pytest.raises(InputError, match="no column 'name' to keep"):
+        predicted(tmp_path / "run", file, ["name"])
+
+
+def test_predict_says_why_labelled_rows_get_no_scores(tmp_path):
+    run({"source": save(patients(), tmp_path / "all.csv")}, {"rounds": 1}, out=tmp_path / "run")
+    file = save(patients(2).assign(outcome=["well", "wel"]), tmp_path / "new.csv")
+    assert re.search("no scores.*line 3: the label 'wel'", predicted(tmp_path / "run", file)[1])
+    save(patients(1).drop(columns="outcome"), file)
+    assert predicted(tmp_path / "run", file)[1] == "Predicted 1 example"
+
+
+def test_an_own_loss_for_a_quantity_does_not_broadcast(tmp_path):
+    data = {"source": save(patients(), tmp_path / "all.csv"), "label": "days"}
+    own = run(data, loss=lambda outputs, labels: (outputs - labels).square().mean())
+    assert own.metrics.test_r2.iloc[-1] == pytest.approx(run(data).metrics.test_r2.iloc[-1], 1e-4)
+    with pytest.raises(InputError, match=r"outputs of shape \[2\] and labels of shape \[2\]"):
+        run(data, loss=lambda outputs, y: torch.nn.functional.l1_loss(outputs, y[:, None]))
+
+
+def written(folder, data, code_folder=None):
+    plan = plan_run({"data": data, "partition": {"clients": 2}}, {}, None, False)
+    problem, holding = load_for_writing(replace(plan, code_folder=code_folder or Path()))
+    file = write_site_files(problem, holding, folder)
+    return load_for_writing(plan_run(file, {}, None, False))[0].data
+
+
+def test_a_written_partition_without_a_test_set_trains_on_every_row(tmp_path):
+    data = {"source": save(patients(), tmp_path / "all.csv"), "label": "outcome", "test_share": 0}
+    assert len(written(tmp_path / "sites", data).train()) == 120
+
+
+NAMED_SETS = """
+def named():
+    return [([1.0], "ant"), ([2.0], "bee")] * 4, [([2.0], "bee")] * 3
+
+def numbered():
+    return [([1.0], 1), ([2.0], 3)] * 4, [([2.0], 3)] * 3
+"""
+
+
+@pytest.mark.parametrize(("name", "classes"), [("named", ["ant", "bee"]), ("numbered", [*"0123"])])
+def test_a_written_data_set_keeps_its_classes(tmp_path, name, classes):
+    (tmp_path / "named_sets.py").write_text(NAMED_SETS)
+    data = written(tmp_path / "sites", {"source": f"named_sets:{name}"}, tmp_path)
+    assert data.encoding.target.classes == classes
+    assert data.test().labels.tolist() == [len(classes) - 1] * 3
+
+
+def test_a_partition_is_not_written_among_its_own_images(tmp_path):
+    for index in range(6):
+        (folder := tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
+        Image.new("L", (4, 4), index).save(folder / f"{index}.png")
+    with pytest.raises(InputError, match="would become a class"):
+        written(tmp_path / "sites", {"source": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({"classes": ["no", "yes", "Yes"]}, "a class twice"), ({"label_mean": 3.0}, "only with decl")],
+)
+def test_keys_that_would_mislead_are_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        run(keys)
+
+
+def test_a_saved_partition_does_not_overrule_train_examples(tmp_path):
+    data = {"source": save(patients(), tmp_path / "all.csv")}
+    run(data, {"rounds": 1}, out=tmp_path / "run")
+    saved = {"partition.scheme": "saved", "partition.path": str(tmp_path / "run")}
+    with pytest.raises(InputError, match="train_examples: the saved partition has 96"):
+        run(data | {"train_examples": 50}, saved)
+
+
+def test_classes_that_cannot_be_learnt_get_a_warning(tmp_path, caplog):
+    data = {"source": save(patients(), tmp_path / "all.csv")}
+    test = save(patients(2).assign(outcome=["well", "wel"]), tmp_path / "test.csv")
+    run(data | {"test": test}, {"rounds": 1})
+    assert "Only test examples have the label wel" in caplog.text
+    run(data | {"label": "days", "task": "classification"}, {"rounds": 1})
+    assert "classes for 96 training examples" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["test", "vectors"])
+def test_an_empty_path_needs_the_sites_permission_too(key):
+    wanted = Experiment.model_validate({"data": {"source": "splice", key: ""}})
+    with pytest.raises(InputError, match=f"the server asks for data.{key}"):
+        Permissions(None, "--experiment").with_own_paths(wanted)
+
+
+def test_a_site_that_expects_a_declared_schema_reports_to_no_server():
+    own = Experiment.model_validate({"data": {"label": "y", "declared": True, "classes": [0, 1]}})
+    permissions = Permissions(own, "--experiment")
+    assert permissions.reading_keys(own.data) == own.data
+    with pytest.raises(InputError, match="asks for a report"):
+        permissions.reading_keys(own.data.model_copy(update={"declared": None}))
+
+
+def test_init_guesses_from_the_largest_site_and_checks_the_partition(tmp_path):
+    files = site_files(tmp_path, [patients(1), patients()])
+    assert "drop" not in tomllib.loads(starter_experiment(files, {}, tmp_path))["data"]
+    changes = {"partition.scheme": "column", "partition.column": "ward"}
+    table = tomllib.loads(starter_experiment(files[1:], changes, tmp_path))
+    assert table["partition"]["clients"] == 3
+    with pytest.raises(InputError, match="1000 clients need"):
+        starter_experiment(files[1:], {"partition.clients": 1000}, tmp_path)
+
+
+TOKENS = """
+import torch
+
+def load():
+    return [(torch.tensor([row % 2, 2]), row % 2) for row in range(20)]
+
+def build(input_shape, num_classes):
+    return torch.nn.EmbeddingBag(3, num_classes)
+"""
+
+
+def test_a_run_on_token_numbers_predicts_an_array_of_them(tmp_path):
+    (tmp_path / "tokens.py").write_text(TOKENS)
+    table = {"rounds": 1, "data": {"source": "tokens:load"}, "model": {"name": "tokens:build"}}
+    (tmp_path / "it.toml").write_text(tomli_w.dumps(BASE | table))
+    simulate(tmp_path / "it.toml", out=tmp_path / "run", device="cpu")
+    np.savez(file := tmp_path / "new.npz", x=[[0, 2], [1, 2]], id=[2**60, 2**60 + 1])
+    assert predicted(tmp_path / "run", file, ["id"])[0][1]["id"] == str(2**60 + 1)
+    np.savez(file, x=[[0, 7]])
+    with pytest.raises(InputError, match="cannot take the inputs"):
+        predicted(tmp_path / "run", file)

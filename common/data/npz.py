@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from umbel.common.data import pixel_moments
 from umbel.common.data.image_files import READ_ERRORS
 from umbel.common.data.pixel_moments import Checked, PixelMoments
-from umbel.common.data.source import Column, Indices, Json, fold
+from umbel.common.data.source import AbsentError, Column, Indices, Json, fold
 from umbel.common.data.stream import Inputs
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing, suggest
@@ -74,6 +74,11 @@ class ArraySource:
             raise InputError(f"{self._path} has no array '{name}'; {suggest(name, self._keys)}")
         return self._column(fold(name), self._load(fold(name)))
 
+    def cells(self, name: str) -> list[str]:
+        self.groups(name)  # Checks that there is a value for each row.
+        values = self._load(fold(name)).ravel()
+        return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+
     def place(self, row: int) -> str:
         return f"{self._path}: {self._keys[self._input_name]}[{row}]"
 
@@ -85,6 +90,8 @@ class ArraySource:
         return _Report(shape=shape, moments=moments).model_dump()
 
     def inputs(self, features: Json) -> Inputs:
+        if features.get("indices"):
+            return self._indices(features["shape"])
         own = _in_words(self._inputs.shape[1:], self._inputs.dtype == np.uint8)
         if own != (wanted := _in_words(features["shape"], bool(features.get("moments")))):
             raise InputError(f"{self._path} holds {own}, but the run takes {wanted}")
@@ -123,12 +130,17 @@ class ArraySource:
             )
         return values
 
+    def _indices(self, shape: list[int]) -> Inputs:
+        if self._stored.dtype.kind not in "iu" or list(self._stored.shape[1:]) != shape:
+            raise InputError(f"{self._path}: the run takes integers of shape {shape}")
+        return torch.from_numpy(self._stored.astype(np.int64))
+
     def _find(self, names: Iterable[str], what: str) -> str:
         found = [name for name in names if name in self._keys]
         if len(found) > 1:
             raise InputError(f"{self._path}: the {what} could be {' or '.join(found)}; keep one")
         if not found:
-            raise InputError(
+            raise AbsentError(
                 f"{self._path} has no {what}: an array named {' or '.join(names)}; "
                 f"it holds {listing(self._keys.values()) or 'nothing'}"
             )
