@@ -11,7 +11,7 @@ from umbel.common.data.encoding import Encoding
 from umbel.common.errors import InputError
 from umbel.common.experiment import Table, load_experiment
 from umbel.common.models import build_model, find_factory
-from umbel.common.run_plan import EXPERIMENT_FILE, code_folder_of
+from umbel.common.run_plan import EXPERIMENT_FILE, code_folder_of, passed_to
 from umbel.common.schema import Experiment
 from umbel.server.weights_file import load_weights
 
@@ -30,6 +30,8 @@ class TrainedRun:
             raise InputError(f"{folder} has no model yet; one is saved at each evaluated round")
         if (encoding := Encoding.load(folder)) is None:
             raise InputError(f"{folder} has no encoding.json; resuming the run writes one")
+        if "model" in passed_to(folder):
+            raise InputError(f"{folder} got its model from simulate(), so only Python can build it")
         experiment = load_experiment(file, changes)
         factory = find_factory(experiment.model, code_folder_of(file), pretrained=False)
         model = build_model(factory, experiment, DataSet.of_sites(encoding, 1, {}, None))

@@ -8,6 +8,9 @@ from umbel.common.errors import InputError
 from umbel.common.own_code import is_code
 from umbel.common.schema import Experiment
 
+# These decide which columns' values a report holds.
+_REVEALING = ("label", "task", "classes", "drop", "header", "sheet", "categorical", "sequence")
+
 
 @dataclass(frozen=True)
 class Permissions:
@@ -34,6 +37,12 @@ class Permissions:
             raise InputError(
                 f"the server asks for a report on the data, but {self.option} has data.declared"
             )
+        for key in _REVEALING if self.own and self.own.data.label else ():
+            if self.own and (own := getattr(self.own.data, key)) != getattr(wanted, key):
+                raise InputError(
+                    f"the server asks for data.{key} = {getattr(wanted, key)!r}, "
+                    f"but {self.option} has {own!r}"
+                )
         if wanted.vectors is None:
             return wanted
         vectors = self._own_value("data", "vectors", wanted.vectors)

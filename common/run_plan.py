@@ -28,10 +28,16 @@ class RunPlan:
     # None for a run that leaves no files.
     out: Path | None
     resume: bool
+    # Which of "model", "loss" and "data" were passed as objects, and so are not in the experiment.
+    passed: tuple[str, ...] = ()
 
 
 def plan_run(
-    source: Path | Mapping[str, Any] | None, changes: Table, out: Path | None, resume: bool
+    source: Path | Mapping[str, Any] | None,
+    changes: Table,
+    out: Path | None,
+    resume: bool,
+    passed: tuple[str, ...] = (),
 ) -> RunPlan:
     if resume and out is None:
         raise InputError("resuming needs the run's folder; give out")
@@ -51,11 +57,13 @@ def plan_run(
         simulation = before.simulation.model_copy(update=chosen)
         experiment = experiment.model_copy(update={"simulation": simulation})
         _check_unchanged(before, experiment, out)
+        if out and (lacking := [name for name in passed_to(out) if name not in passed]):
+            raise InputError(f"{out} got its {lacking[0]} from simulate(); pass that again there")
     elif out is not None:
         check_unused(out)
         if resume:
             log.warning("%s holds no run yet, so this one starts from the beginning", out)
-    return RunPlan(experiment, code_folder_of(source), out, resuming)
+    return RunPlan(experiment, code_folder_of(source), out, resuming, passed)
 
 
 def workers_change(workers: int | None) -> Table:
@@ -84,6 +92,14 @@ def check_unused(out: Path) -> None:
         raise InputError(f"{out} already holds a run; pass --resume to go on, or another --out")
     if taken:
         raise InputError(f"{out} already exists and is not an empty folder; choose another --out")
+
+
+def passed_to(folder: Path) -> list[str]:
+    """The parts of a run that `simulate` was given as objects."""
+    try:
+        return list(json.loads((folder / "run.json").read_bytes())["passed"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def code_folder_of(source: Path | Mapping[str, Any] | None) -> Path:

@@ -48,6 +48,7 @@ class Phase:
 
         timeout = replies.timeout if isinstance(replies, Exchange) else _TIMEOUT_S
         outcomes = {}
+        self._usable.clear()
         for reply in replies if isinstance(replies, Exchange) else sorted(replies, key=sender):
             cid = sender(reply)
             outcomes[cid] = self._read_one(cid, self._after_resends(cid, reply, timeout), read)

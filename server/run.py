@@ -51,7 +51,7 @@ class Run:
         loss: Loss | None = None,
     ) -> None:
         self.experiment = experiment = plan.experiment
-        self._code_folder = plan.code_folder.resolve()
+        self._code_folder, self._passed = plan.code_folder.resolve(), plan.passed
         self._test, self._device = data.test(), device
         self._evaluation_threads = torch.get_num_threads()
         self.problem = Problem.of(experiment, data, plan.code_folder, loss)
@@ -93,6 +93,8 @@ class Run:
         """Run the rounds that are left. `facts` go into run.json."""
         if self.experiment.has_own_code:
             facts = facts | {"code_folder": str(self._code_folder)}
+        if self._passed:
+            facts = facts | {"passed": self._passed}
         if self.folder:
             self.folder.begin(self.problem, self.rounds_done, facts | {"device": str(self._device)})
             self.rows = self.folder.metrics.rows()
@@ -229,11 +231,12 @@ class Run:
     def _announce(self) -> None:
         experiment, clients = self.experiment, self.experiment.partition.clients
         at_sites = self.problem.data.encoding.from_sites
+        source = "your data" if "data" in self._passed else Path(experiment.data.source).name
         log.info(
             "Training %s (%s weights) on %s with %s: %d of %d clients a round",
-            experiment.model.name,
+            "your model" if "model" in self._passed else experiment.model.name,
             f"{self._layout.size:,}",
-            "the sites' own data" if at_sites else Path(experiment.data.source).name,
+            "the sites' own data" if at_sites else source,
             experiment.strategy.name,
             experiment.strategy.cohort_size(clients),
             clients,

@@ -64,7 +64,9 @@ def simulate(
 
     source = Path(experiment) if isinstance(experiment, str | os.PathLike) else experiment
     changes = {**(changes or {}), **workers_change(workers)}
-    plan = plan_run(source, changes, None if out is None else Path(out), resume)
+    objects = {"model": model, "loss": loss, "data": train_data}
+    passed = tuple(name for name, given in objects.items() if given is not None)
+    plan = plan_run(source, changes, None if out is None else Path(out), resume, passed)
     if train_data is None and test_data is not None:
         raise InputError("test_data needs train_data")
     if loss is not None and plan.experiment.train.class_weights:

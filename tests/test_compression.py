@@ -1,6 +1,5 @@
 """Codecs in whole runs: following the model, error feedback, resends, and other people's apps."""
 
-
 import pytest
 import stock_app
 import torch

@@ -28,6 +28,7 @@ from umbel.analysis.trained import TrainedRun
 from umbel.client.permissions import Permissions
 from umbel.common import InputError
 from umbel.common.data import stream
+from umbel.common.experiment import load_experiment
 from umbel.common.run_plan import plan_run
 from umbel.common.schema import Experiment
 from umbel.simulation import simulate
@@ -161,6 +162,12 @@ def test_a_bad_cell_is_quoted_at_the_site_alone(launch, tmp_path):
     assert "Secret" not in server.output
 
 
+def test_a_sites_own_experiment_fixes_what_is_reported():
+    own = load_experiment({"data": {"label": "outcome", "drop": ["name"]}}, {})
+    with pytest.raises(InputError, match=r"data\.label = 'name', but --experiment has 'outcome'"):
+        Permissions(own, "--experiment").reading_keys(own.data.model_copy(update={"label": "name"}))
+
+
 def test_a_client_without_its_file_is_named(launch, tmp_path):
     file = save(patients(), tmp_path / "site.csv")
     server = launch.server(write_experiment(tmp_path, {}))
@@ -207,10 +214,11 @@ def test_rows_without_a_label_are_dropped_only_on_request(tmp_path, caplog):
     assert "like 2 more; they are left out" in caplog.text
 
 
-def test_a_run_does_not_resume_on_other_rows(tmp_path):
+@pytest.mark.parametrize("other", [patients(seed=1), patients().assign(age=-patients().age)])
+def test_a_run_does_not_resume_on_other_rows(tmp_path, other):
     data = {"source": save(patients(), tmp_path / "all.csv")}
     run(data, out=tmp_path / "run")
-    save(patients(seed=1), tmp_path / "all.csv")
+    save(other, tmp_path / "all.csv")
     with pytest.raises(InputError, match="does not hold the rows that the run started with"):
         run(data, {"rounds": 6}, out=tmp_path / "run", resume=True)
 

@@ -107,6 +107,12 @@ def test_own_model_and_data_from_python():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_a_run_remembers_that_its_model_was_passed(tmp_path):
+    run_small(model=nets.normed, out=tmp_path)
+    with pytest.raises(InputError, match=r"got its model from simulate\(\); pass that again"):
+        run_small(out=tmp_path, resume=True)
+
+
 def test_a_model_that_does_not_fit_leaves_no_folder(tmp_path):
     with pytest.raises(
         InputError, match=r"cannot score 10 classes from inputs of shape \[1, 8, 8\]"

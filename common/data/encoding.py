@@ -36,6 +36,8 @@ class Encoding(Section):
     features: dict[str, Any]
     # For one source: a checksum of its labels, which tells when a machine has other data.
     checksum: int | None = None
+    # Likewise for a sample of its inputs, whose last bits may differ between machines.
+    fingerprint: float | None = None
     # For a file at each site: how many training examples each has. Clients are told none.
     site_sizes: list[int] | None = None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from umbel.common.arrays import raw_bytes
 from umbel.common.data import image_sets
@@ -19,7 +20,9 @@ from umbel.common.data.holding import Holding, Part, Report, open_test
 from umbel.common.data.source import Indices, fold
 from umbel.common.data.table_sets import open_table_set
 from umbel.common.data_schema import IMAGE_SETS, SITES, TABLE_SETS, Data
+from umbel.common.devices import CPU
 from umbel.common.errors import InputError
+from umbel.common.examples import Examples
 
 
 def load_data(settings: Data, code_folder: Path, encoding: Encoding | None = None) -> DataSet:
@@ -49,10 +52,13 @@ def data_of(holding: Holding, settings: Data, agreed: Encoding | None) -> DataSe
     encoding = agreed or agree(settings, {"the data": holding.report(settings)})
     train, test = holding.examples(encoding)
     checksum = zlib.crc32(raw_bytes(test.labels), zlib.crc32(raw_bytes(train.labels)))
+    fingerprint = _fingerprint(train)
     if agreed is None:
-        encoding = encoding.model_copy(update={"checksum": checksum})
+        encoding = encoding.model_copy(update={"checksum": checksum, "fingerprint": fingerprint})
         announce(encoding, settings)
-    elif checksum != agreed.checksum:
+    elif checksum != agreed.checksum or not math.isclose(
+        fingerprint, agreed.fingerprint or 0, rel_tol=1e-4, abs_tol=1e-3
+    ):
         raise InputError(f"{settings.source} does not hold the rows that the run started with")
     return replace(DataSet.in_memory(encoding, train, test), groups=partial(_groups, holding))
 
@@ -72,6 +78,14 @@ def server_data(
     if kind and test:
         examples, _ = Holding(kind, test, test._replace(rows=test.rows[:0])).examples(encoding)
     return DataSet.of_sites(encoding, len(encoding.site_sizes or ()), {}, examples)
+
+
+def _fingerprint(examples: Examples) -> float:
+    if examples.is_random:
+        return 0.0
+    rows = torch.arange(0, len(examples), max(len(examples) // 64, 1))
+    values = examples.batch(rows, CPU, torch.float32)[0].flatten().double()
+    return float(values @ torch.arange(len(values), dtype=torch.float64).sin())
 
 
 def _all_sites(settings: Data, code_folder: Path, agreed: Encoding | None) -> DataSet:
