@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from umbel.client import sub_fedavg
 from umbel.common import schema
+from umbel.common.compression_schema import SubFedAvg
 
 
 @dataclass(frozen=True)
@@ -20,21 +22,35 @@ class BatchPlan:
     scored_from: int
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules())
+
+
+def training_count(experiment: schema.Experiment, examples: int) -> int:
+    """How many of a client's rows it trains on."""
+    if isinstance(experiment.pruning, SubFedAvg):
+        return sub_fedavg.training_count(examples, experiment.pruning)
+    return examples
+
+
+def batch_sizes(examples: int, settings: schema.Train, batch_norm: bool) -> tuple[list[int], int]:
+    """The size of each step's batch, and the steps in an epoch."""
+    size = min(settings.batch_size, examples)
+    if settings.steps is not None:
+        return [size] * settings.steps, math.ceil(examples / size)
+    whole, rest = divmod(examples, size)
+    epoch = [size] * whole + [rest] * bool(rest)
+    if batch_norm and rest == 1:
+        # Batch norm cannot train on a single example.
+        epoch[-2:] = [size + 1]
+    return epoch * (settings.epochs or 1), len(epoch)
+
+
 def plan_batches(
     examples: int, settings: schema.Train, rng: np.random.Generator, *, batch_norm: bool = False
 ) -> BatchPlan:
-    size = min(settings.batch_size, examples)
-    if settings.steps is not None:
-        sizes, steps_per_epoch = [size] * settings.steps, math.ceil(examples / size)
-        scored_from = 0
-    else:
-        whole, rest = divmod(examples, size)
-        epoch = [size] * whole + [rest] * bool(rest)
-        if batch_norm and rest == 1:
-            # Batch norm cannot train on a single example.
-            epoch[-2:] = [size + 1]
-        sizes, steps_per_epoch = epoch * (settings.epochs or 1), len(epoch)
-        scored_from = len(sizes) - steps_per_epoch
+    sizes, steps_per_epoch = batch_sizes(examples, settings, batch_norm)
+    scored_from = 0 if settings.steps else len(sizes) - steps_per_epoch
     needed = sum(sizes)
     passes = [rng.permutation(examples) for _ in range(math.ceil(needed / examples))]
     order = torch.from_numpy(np.concatenate(passes)[:needed])

@@ -40,7 +40,7 @@ def connect(
     address = parse_address(server, insecure=insecure, certs=certs)
     credentials = None if certs is None else Credentials.load(Path(certs), client_name(cid))
     control = cancelled if isinstance(cancelled, Control) else Control()
-    desk = Desk(cancelled or control)
+    desk = Desk(cancelled or control, control)
     dialler = Dialler(address, cid, credentials, wait_s, desk, lambda: control.steps)
     dialler.start()
     context = None

@@ -3,6 +3,7 @@
 import queue
 import threading
 
+from umbel.client.control import Control
 from umbel.common import wire
 from umbel.common import wire_pb2 as pb
 
@@ -12,8 +13,9 @@ Outbox = queue.SimpleQueue[wire.Parcel | None]
 class Desk:
     """Shared by the thread that answers messages and the one that holds the connection."""
 
-    def __init__(self, cancelled: threading.Event) -> None:
-        self._cancelled, self._changed = cancelled, threading.Condition()
+    def __init__(self, cancelled: threading.Event, control: Control) -> None:
+        self._cancelled, self._control, self._changed = cancelled, control, threading.Condition()
+        self._hurried: set[int] = set()
         self._server = 0
         self._waiting: dict[int, wire.Assembly] = {}
         self.current: int | None = None
@@ -46,10 +48,18 @@ class Desk:
             self._waiting[message.start.id] = message
             self._changed.notify_all()
 
+    def hurry(self, message_id: int) -> None:
+        with self._changed:
+            if message_id == self.current:
+                self._control.hurry()
+            elif message_id in self._waiting:
+                self._hurried.add(message_id)
+
     def withdraw(self, message_id: int) -> None:
         with self._changed:
             self._waiting.pop(message_id, None)
             self._replies.pop(message_id, None)
+            self._hurried.discard(message_id)
             if message_id == self.current:
                 self.current = None
                 self._cancelled.set()
@@ -71,6 +81,7 @@ class Desk:
                 return self._outcome
             self.current = next(iter(self._waiting))
             self._cancelled.clear()
+            self._control.is_hurried = self.current in self._hurried
             return self._waiting.pop(self.current)
 
     def answer(self, reply: wire.Parcel) -> None:

@@ -124,6 +124,8 @@ class Dialler(threading.Thread):
                     return frame.end
                 case "cancel":
                     self._desk.withdraw(frame.cancel)
+                case "hurry":
+                    self._desk.hurry(frame.hurry)
                 case "start":
                     assembly = wire.Assembly(frame.start, io.BytesIO())
             if assembly is not None and assembly.add(frame.data):

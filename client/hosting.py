@@ -6,7 +6,14 @@ from flwr.app import Context, Error, Message, RecordDict, UserConfig
 
 from umbel.common.errors import InputError, RunError, SiteDataError, UndecodableError
 from umbel.common.flower_internals import APP_RAISED, RUN_ID
-from umbel.common.jobs import CLIENT_ID, OUT_OF_DATE, UNDECODABLE, OutOfDateError
+from umbel.common.jobs import (
+    CLIENT_ID,
+    DROPPED_OUT,
+    OUT_OF_DATE,
+    UNDECODABLE,
+    DroppedOutError,
+    OutOfDateError,
+)
 
 
 def client_context(cid: int, clients: int, run_config: UserConfig | None = None) -> Context:
@@ -15,11 +22,13 @@ def client_context(cid: int, clients: int, run_config: UserConfig | None = None)
 
 
 def answering_resends(message: Message, answer: Callable[[], Message]) -> Message:
-    """The answer, or else the error that asks the server to send the job again."""
+    """The answer, or else an error that is part of the protocol and no failure."""
     try:
         return answer()
     except OutOfDateError:
         return Message(Error(OUT_OF_DATE, "out of date"), reply_to=message)
+    except DroppedOutError:
+        return Message(Error(DROPPED_OUT, "dropped out"), reply_to=message)
     except UndecodableError:
         return Message(Error(UNDECODABLE, "undecodable"), reply_to=message)
 

@@ -8,6 +8,7 @@ from umbel.client.batches import BatchPlan
 from umbel.client.link import Download
 from umbel.common.arrays import Tensors
 from umbel.common.jobs import Ticket
+from umbel.common.layout import Snapshot
 from umbel.common.storage import Tree
 
 
@@ -28,6 +29,19 @@ class Job:
     seed: int
     # With augmentation, the crop and flip of each row in the plan's order.
     moves: Tensor | None = None
+    # The virtual clock's way to cut a job short.
+    step_limit: int | None = None
+    # In a rehearsal, the real seconds from the start before which each step may not end.
+    step_ends: list[float] | None = None
+    # Under QuAFL: whether to answer only when hurried, the share of the change to keep, and the
+    # model to start from.
+    is_held: bool = False
+    progress: float = 1.0
+    own_start: Snapshot | None = None
+
+    @property
+    def start(self) -> Snapshot:
+        return self.own_start or self.download.model
 
 
 @dataclass(frozen=True)
@@ -40,3 +54,7 @@ class Trained:
     state: Tree
     # The weights after the first epoch, for a technique that asks for them.
     after_first_epoch: Tensor | None = None
+    # How many steps were taken, if perhaps not all.
+    steps: int | None = None
+    # The mean square of the examples' losses, if client selection needs it.
+    squared_loss: Tensor | None = None

@@ -78,6 +78,12 @@ class Link:
         packed.write_pieces(reply, pieces, self._layout, trained.buffers)
         return state
 
+    def send_whole(self, reply: RecordDict, download: Download, model: Snapshot, seed: int) -> None:
+        """Pack the model itself. A lattice gets the bits to be decoded near the last download."""
+        near = download.model.weights.to(model.weights.device)
+        piece = Piece(Kind.NEAR, codecs.encode(self._upload, model.weights, seed, near))
+        packed.write_pieces(reply, [piece], self._layout, model.buffers)
+
     def _read(self, record: ArrayRecord) -> Snapshot:
         tensors = to_tensors(record)
         check_entries(tensors, self._layout.travelling)

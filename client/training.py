@@ -1,5 +1,6 @@
 """The one local training loop."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 
@@ -23,6 +24,7 @@ from umbel.common.masks import prunable_names
 from umbel.common.randomness import seeded_torch
 from umbel.common.storage import Tree
 from umbel.common.task import Task
+from umbel.common.timing_schema import Exploring
 
 
 def steps(
@@ -57,10 +59,13 @@ class Trainer:
         self._forward = nn.DataParallel(model, devices) if len(devices) > 1 else model
         self._device, self._dtype = placement(model)
         self._control = control or Control()
+        self._squares: list[Tensor] | None = None
+        if isinstance(experiment.selection, Exploring):
+            self._squares = []
 
     def train(self, job: Job, examples: Examples) -> Trained:
         """Run a job on the client's own examples."""
-        self._layout.load(self._model, job.download.model)
+        self._layout.load(self._model, job.start)
         optimizer = build_optimizer(
             self._settings, self._weights, job.download.state.get("optimizer", {})
         )
@@ -82,6 +87,8 @@ class Trainer:
         sizes, batches = job.plan.sizes, self._batches(job, examples)
         losses: list[Tensor] = []
         epoch_start, after_first_epoch = 0, None
+        if self._squares:
+            self._squares.clear()
         optimizer.zero_grad()
         with seeded_torch(job.seed, self._device):
             for loss in steps(self._forward, batches, rule, step):
@@ -102,16 +109,36 @@ class Trainer:
         model = {
             name: entries[name].to(entry.dtype) for name, entry in self._layout.travelling.items()
         }
-        return Trained(
-            model, _mean_from(job.plan.scored_from, losses, sizes), state, after_first_epoch
-        )
+        # A job that was cut short is scored on the epoch that it ended in.
+        per_epoch = job.plan.steps_per_epoch
+        first = min(job.plan.scored_from, max(len(losses) - 1, 0) // per_epoch * per_epoch)
+        squared = _mean_from(first, self._squares, sizes) if self._squares else None
+        loss = _mean_from(first, losses, sizes) if losses else torch.zeros(())
+        return Trained(model, loss, state, after_first_epoch, len(losses), squared)
 
     def _batches(self, job: Job, examples: Examples) -> Iterator[Batch]:
         order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
         moves = None if job.moves is None else job.moves.to(self._device).split(sizes)
-        for index, rows in enumerate(order.split(sizes)):
+        began = time.monotonic()
+        for index, rows in enumerate(order.split(sizes)[: job.step_limit]):
+            if not self._may_step(job, index, began):
+                return
             inputs, labels = examples.batch(rows, self._device, self._dtype)
             yield inputs if moves is None else moved(inputs, moves[index]), labels
+
+    def _may_step(self, job: Job, index: int, began: float) -> bool:
+        """A hurried job ends with its epoch, or at once if it is held."""
+        control = self._control
+        if control.is_hurried and index and not index % job.plan.steps_per_epoch:
+            return False
+        if job.step_ends is not None:
+            control.pause(began + job.step_ends[index], unless_hurried=job.is_held)
+        return not (job.is_held and control.is_hurried)
+
+    def _loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self._squares is not None:
+            self._squares.append(self._task.losses(outputs.detach(), labels).square().mean())
+        return self._task.loss(outputs, labels)
 
     def _rule(
         self,
@@ -120,7 +147,7 @@ class Trainer:
         scaler: torch.amp.GradScaler,
         optimizer: torch.optim.Optimizer,
     ) -> GradientRule:
-        objective = gradients.supervised(self._task.loss)
+        objective = gradients.supervised(self._loss)
         if (precision := self._settings.precision) != "float32":
             objective = gradients.autocast(objective, self._device, getattr(torch, precision))
         rule = gradients.backprop(objective, scaler, optimizer)
@@ -133,7 +160,7 @@ class Trainer:
         if job.regrow:
             rule = gradients.straight_through(rule, self._weights, masks)
         if job.mu:
-            anchor = self._layout.views(job.download.model.weights.to(self._device))
+            anchor = self._layout.views(job.start.weights.to(self._device))
             rule = gradients.proximal(rule, self._weights, anchor, job.mu)
         return rule
 

@@ -9,15 +9,15 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import nn
 
-from umbel.client import sub_fedavg
-from umbel.client.batches import plan_batches
+from umbel.client import quafl, sub_fedavg
+from umbel.client.batches import has_batch_norm, plan_batches, training_count
 from umbel.client.control import Control
 from umbel.client.job import Job, Trained
 from umbel.client.link import Download, Link
 from umbel.client.schedules import round_rates
 from umbel.client.state import StateStore
 from umbel.client.training import Trainer
-from umbel.common import jobs
+from umbel.common import jobs, wire
 from umbel.common.arrays import to_record, to_tensors
 from umbel.common.augmentation import draw_moves
 from umbel.common.compression_schema import SubFedAvg
@@ -28,6 +28,7 @@ from umbel.common.flower_internals import filled
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Layout, Snapshot, check_entries, copy_into
 from umbel.common.masks import Mask, masked
+from umbel.common.pace import Pace
 from umbel.common.problem import Problem
 from umbel.common.randomness import derive, stream
 
@@ -50,9 +51,11 @@ class Worker:
         self._link = Link(self.layout, experiment.compression.up, initial)
         self._trainer = Trainer(experiment, problem.task, model, devices, control)
         self._device, self._store = devices[0], store
-        self.has_batch_norm = any(
-            isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()
-        )
+        self.has_batch_norm = has_batch_norm(model)
+        # Without a control this is the simulator, whose clock does the waiting.
+        self._control, self._pace = control, Pace(experiment)
+        self._rehearsal = experiment.timing.rehearse if control else 0.0
+        self._counts_steps = experiment.counts_steps
         # A real client asks for the same two shares again and again, so they stay on its device.
         self._share = lru_cache(maxsize=2)(self._load_share)
 
@@ -65,34 +68,58 @@ class Worker:
         """Do all three steps of a training job."""
         with threads(self.experiment.train.threads):
             started = time.perf_counter()
+            self._rehearse_link(cid, content, is_up=False)
             job = self.prepare(cid, content)
             trained = self.train(job)
-            return self.finish(job, trained, time.perf_counter() - started)
+            reply = self.finish(job, trained, 0.0)
+        duration = time.perf_counter() - started
+        if job.is_held and self._control:
+            self._control.pause(None, unless_hurried=True)
+        duration += self._rehearse_link(cid, reply, is_up=True)
+        jobs.receipt(reply)[jobs.DURATION] = duration / (self._rehearsal or 1)
+        return reply
 
     def prepare(self, cid: int, content: RecordDict) -> Job:
         experiment, ticket = self.experiment, Ticket.read(content)
         config = jobs.record(content, jobs.CONFIG, ConfigRecord)
-        round_number = int(jobs.number(config, jobs.ROUND))
+        position = jobs.position(config, cid)
+        if (self._rehearsal or not self._control) and self._pace.drops_out(position):
+            raise jobs.DroppedOutError
         rows = self.problem.partition.train[cid]
-        if isinstance(experiment.pruning, SubFedAvg):
-            rows = rows[: sub_fedavg.training_count(len(rows), experiment.pruning)]
-        rng = stream(experiment.seed, "batches", round_number, cid)
+        rows = rows[: training_count(experiment, len(rows))]
+        rng = stream(experiment.seed, "batches", *position)
         plan = plan_batches(len(rows), experiment.train, rng, batch_norm=self.has_batch_norm)
-        moves = None
+        rates = round_rates(experiment, position[0], len(plan.sizes), plan.steps_per_epoch)
+        told, download = dict(config.items()), self._receive(cid, content)
+        if jobs.RATE_FACTOR in told:
+            factor = jobs.number(told, jobs.RATE_FACTOR)
+            rates = [rate * factor for rate in rates]
+        moves = step_ends = own_start = None
         if kinds := experiment.train.augment:
             moves = draw_moves(len(plan.order), kinds, self.problem.data.input_shape, rng)
+        if self._rehearsal:
+            ends = self._pace.step_ends(position, len(plan.sizes), plan.steps_per_epoch)
+            step_ends = (ends * self._rehearsal).tolist()
+        if jobs.MIX in told:
+            share = jobs.number(told, jobs.MIX)
+            own_start = quafl.mixed_start(download.model, download.state, share)
         return Job(
             cid=cid,
             ticket=ticket,
-            download=self._receive(cid, content),
+            download=download,
             rows=rows,
             plan=plan,
-            rates=round_rates(experiment, round_number, len(plan.sizes), plan.steps_per_epoch),
-            mu=jobs.number(config, jobs.MU, default=0.0),
-            penalty=jobs.number(config, jobs.PENALTY, default=0.0),
-            regrow=bool(config.get(jobs.REGROW)),
-            seed=derive(experiment.seed, "dropout", round_number, cid),
+            rates=rates,
+            mu=jobs.number(told, jobs.MU, default=0.0),
+            penalty=jobs.number(told, jobs.PENALTY, default=0.0),
+            regrow=bool(told.get(jobs.REGROW)),
+            seed=derive(experiment.seed, "dropout", *position),
             moves=moves,
+            step_limit=int(jobs.number(told, jobs.STEP_LIMIT)) if jobs.STEP_LIMIT in told else None,
+            step_ends=step_ends,
+            is_held=bool(told.get(jobs.HELD)),
+            progress=jobs.number(told, jobs.PROGRESS, default=1.0),
+            own_start=own_start,
         )
 
     def train(self, job: Job) -> Trained:
@@ -106,13 +133,26 @@ class Worker:
         stand_in: ArrayRecord | None = None,
     ) -> RecordDict:
         """The reply. A `stand_in` is sent in place of the trained model."""
-        metrics = {jobs.EXAMPLES: len(job.rows), jobs.TRAIN_LOSS: trained.loss.item()}
+        steps = len(job.plan.sizes) if trained.steps is None else trained.steps
+        metrics: dict[str, float] = {jobs.EXAMPLES: len(job.rows)}
+        if steps:
+            metrics[jobs.TRAIN_LOSS] = trained.loss.item()
+        if trained.squared_loss is not None:
+            metrics[jobs.SQUARED_LOSS] = trained.squared_loss.item()
+        if self._counts_steps:
+            metrics[jobs.STEPS] = steps
         records = {
             jobs.METRICS: filled(MetricRecord(), metrics),
             jobs.UMBEL: filled(ConfigRecord(), {jobs.DURATION: duration}),
         }
         reply, sent = filled(RecordDict(), records), {}
-        if job.download.is_packed:
+        if job.own_start is not None:
+            model = self.layout.snapshot(trained.model)
+            if job.progress != 1:
+                model = job.own_start.toward(model, job.progress)
+            self._link.send_whole(reply, job.download, model, derive(job.seed, "upload"))
+            sent = quafl.remembered(model)
+        elif job.download.is_packed:
             model, seed = self.layout.snapshot(trained.model), derive(job.seed, "upload")
             new_mask = self._next_own_mask(job, model, trained.after_first_epoch)
             sent = self._link.send(
@@ -137,6 +177,15 @@ class Worker:
         if download.is_packed:
             self._store.keep(cid, Ticket.read(content), download.state, reply)
         return reply
+
+    def _rehearse_link(self, cid: int, content: RecordDict, *, is_up: bool) -> float:
+        """Take as long as the simulated device's link would, and return that time."""
+        if not (self._rehearsal and self._control):
+            return 0.0
+        size = wire.wire_size(wire.pack_reply("", content, 1).start)
+        seconds = self._rehearsal * self._pace.transfer_s(cid, size, is_up=is_up)
+        self._control.pause(time.monotonic() + seconds)
+        return seconds
 
     def _receive(self, cid: int, content: RecordDict) -> Download:
         return self._link.receive(content, self._store.load(cid, Ticket.read(content)))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from umbel.common.device_table import read_devices
 from umbel.common.errors import InputError
 from umbel.common.experiment_paths import anchor_paths
 from umbel.common.model_schema import Model
@@ -25,6 +26,9 @@ def load_experiment(source: Path | Mapping[str, Any] | None, changes: Table) -> 
         table, origin = copy.deepcopy(dict(source or {})), "experiment"
     apply_changes(table, changes)
     anchor_paths(table, Path.cwd())
+    if isinstance(timing := table.get("timing"), dict) and isinstance(timing.get("devices"), str):
+        # From here on the rows are part of the experiment, for clients and for resuming.
+        timing["devices"] = read_devices(Path(timing["devices"]))
     if changes:
         origin = f"{origin} with --set" if isinstance(source, Path) else "--set"
     return parse(Experiment, table, origin)
@@ -33,7 +37,8 @@ def load_experiment(source: Path | Mapping[str, Any] | None, changes: Table) -> 
 def apply_changes(table: Table, changes: Table) -> None:
     # A change of kind comes first, as it clears keys that the other changes may set again.
     for key in sorted(
-        changes, key=lambda key: not key.endswith((".name", ".scheme", ".codec", ".method"))
+        changes,
+        key=lambda key: not key.endswith((".name", ".scheme", ".codec", ".method", ".speeds")),
     ):
         _change(table, key, changes[key])
 

@@ -10,6 +10,7 @@ from umbel.common.data_schema import is_path
 PATH_KEYS = (
     *(("data", key) for key in ("source", "sites", "test", "vectors")),
     ("partition", "path"),
+    ("timing", "devices"),
     ("model", "initial_weights"),
 )
 

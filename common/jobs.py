@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
@@ -20,6 +21,14 @@ from umbel.common.sections import parse
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, EXAMPLES, MU, TRAIN_LOSS = "server-round", "num-examples", "proximal-mu", "train_loss"
 PENALTY, REGROW = "norm-penalty", "regrow"
+SQUARED_LOSS, STEPS = "squared_loss", "steps"
+# In a job's config: which of the round's jobs for this client it is, a factor for its rates, and
+# the most steps to take.
+REPEAT, RATE_FACTOR, STEP_LIMIT = "repeat", "rate-factor", "step-limit"
+# For QuAFL: answer only when hurried; how far to move the own model toward the server's; and the
+# share of the training's change to keep.
+HELD, MIX, PROGRESS = "held", "mix", "progress"
+Extras = dict[str, float | bool]
 CLIENT_ID = "partition-id"
 
 # The names of Umbel's own records all start with this.
@@ -31,6 +40,8 @@ DURATION, SAVED = "seconds", "saved"
 OUT_OF_DATE = 100
 # The error code of a client that needs a lattice download again, with more bits.
 UNDECODABLE = 101
+# The error code of a client that drops out because the experiment's timing says so.
+DROPPED_OUT = 102
 
 # The type of the message that asks a client about its own data.
 SURVEY = "query.survey"
@@ -42,6 +53,10 @@ RecordT = TypeVar("RecordT", ArrayRecord, ConfigRecord, MetricRecord)
 
 class OutOfDateError(Exception):
     """The client lacks what a job builds on."""
+
+
+class DroppedOutError(Exception):
+    """A simulated device has gone away in this job."""
 
 
 def record(content: RecordDict, name: str, kind: type[RecordT]) -> RecordT:
@@ -62,10 +77,16 @@ def name_of_only(content: RecordDict, kind: type[RecordT]) -> str:
     return names[0]
 
 
-def number(values: ConfigRecord | MetricRecord, key: str, default: float | None = None) -> float:
+def number(values: Mapping[str, object], key: str, default: float | None = None) -> float:
     if isinstance(found := values.get(key, default), bool) or not isinstance(found, int | float):
         raise PayloadError(f"the message has no number '{key}'")
     return found
+
+
+def position(config: ConfigRecord, cid: int) -> tuple[int, ...]:
+    """What a job's randomness is derived from, besides the seed."""
+    repeat = int(number(config, REPEAT, default=0))
+    return int(number(config, ROUND)), cid, *filter(None, [repeat])
 
 
 def receipt(reply: RecordDict) -> ConfigRecord:
@@ -125,6 +146,12 @@ class Briefing:
         # Clients need neither the server's paths nor how it runs.
         hide_paths(table)
         del table["simulation"], table["checkpoint"], table["deployment"]
+        if not table["stop"]:
+            del table["stop"]
+        if not experiment.counts_steps:
+            del table["timing"]
+        if experiment.selection.name == "uniform":
+            del table["selection"]
         if encoding and experiment.data.source not in IMAGE_SETS:
             table["encoding"] = encoding.for_clients()
         return cls(json.dumps(table, separators=(",", ":"), default=str), frozen)

@@ -23,6 +23,22 @@ class Snapshot:
     weights: Tensor
     buffers: Tensors
 
+    def toward(self, other: "Snapshot", share: float) -> "Snapshot":
+        """Moved a share of the way to another model. Integer buffers take the larger value."""
+        buffers = {
+            name: mixed_buffer(value, other.buffers[name], share)
+            for name, value in self.buffers.items()
+        }
+        return Snapshot(self.weights.lerp(other.weights.to(self.weights.device), share), buffers)
+
+
+def mixed_buffer(value: Tensor, other: Tensor, share: float) -> Tensor:
+    other = other.to(value.device)
+    if not value.is_floating_point():
+        return torch.maximum(value, other)
+    # A constant buffer may hold infinities.
+    return torch.where(value == other, value, value.lerp(other, share))
+
 
 class Layout:
     """Sorts a state dict into trainable weights, buffers, frozen parameters and tied names.

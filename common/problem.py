@@ -31,6 +31,8 @@ class Problem:
         task = Task.of(settings, data, loss)
         if task.is_regression and experiment.pruning.method == "sub-fedavg":
             raise InputError("pruning.method: sub-fedavg gates on accuracy, so it needs classes")
+        if task.is_regression and experiment.stop.accuracy:
+            raise InputError("stop.accuracy: the label is a quantity, so there is no accuracy")
         return cls(experiment, data, Partition.of(experiment, data), task)
 
     @property

@@ -16,8 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
-from umbel.common.data_schema import SITES, Data, IidPartition, Partition
+from umbel.common import combinations
+from umbel.common.compression_schema import Compression, Pruning
+from umbel.common.data_schema import Data, Partition
 from umbel.common.durations import to_milestones, to_steps
 from umbel.common.model_schema import Model
 from umbel.common.own_code import is_code
@@ -31,6 +32,11 @@ from umbel.common.sections import (
     empty_table,
     key_error,
 )
+from umbel.common.strategy_schema import Asynchronous, QuAFL, Sequential, Strategy
+from umbel.common.timing_schema import Selection, Stop, Timing
+
+# The default for a run that ends by time or by accuracy.
+MANY_ROUNDS = 1_000_000
 
 
 def _duration(text: str) -> str:
@@ -142,68 +148,21 @@ class CosineSchedule(Schedule):
     arc: Positive | None = None
 
 
-class Strategy(Section):
-    chosen_by: ClassVar[str] = "name"
-    exclusive = ("clients_per_round", "fraction")
+class TimeSchedule(Schedule):
+    name: Literal["time"] = "time"
+    shares: list[Share] = Field([0.6, 0.8])
+    factors: list[NonNegative] = Field([0.5, 0.1])
 
-    name: str
-    clients_per_round: Count | None = None
-    fraction: Share | None = None
-    mu: NonNegative = 0.0
-
-    def cohort_size(self, clients: int) -> int:
-        """How many of the clients train in a round."""
-        if self.fraction is not None:
-            # 0.29 * 100 is 28.999... in floating point.
-            return max(1, int(self.fraction * clients + 1e-9))
-        return min(self.clients_per_round or clients, clients)
-
-
-class Averaging(Strategy):
-    weighting: Literal["examples", "uniform"] = "examples"
-
-
-class FedAvg(Averaging):
-    name: Literal["fedavg"] = "fedavg"
-
-
-class FedProx(Averaging):
-    name: Literal["fedprox"] = "fedprox"
-    mu: NonNegative = 0.01
-
-
-class FedAvgM(Averaging):
-    name: Literal["fedavgm"] = "fedavgm"
-    server_lr: Positive = 1.0
-    server_momentum: BelowOne = 0.9
-
-
-class Adaptive(Averaging):
-    server_lr: Positive = 0.01
-    beta1: BelowOne = 0.9
-    beta2: BelowOne = 0.99
-    tau: Positive = 1e-3
-
-
-class FedAdam(Adaptive):
-    name: Literal["fedadam"] = "fedadam"
-
-
-class FedYogi(Adaptive):
-    name: Literal["fedyogi"] = "fedyogi"
-
-
-class Median(Strategy):
-    name: Literal["median"] = "median"
-
-
-class TrimmedMean(Strategy):
-    name: Literal["trimmed-mean"] = "trimmed-mean"
-    trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if len(self.shares) != len(self.factors) or self.shares != sorted(self.shares):
+            raise key_error("shares", "should rise, and be as many as the factors")
+        return self
 
 
 class Evaluation(Section):
     every: Count = 1
+    every_s: Positive | None = None
     clients: bool = False
     train: bool = False
     batch_size: Count = 500
@@ -259,6 +218,9 @@ class Experiment(Section):
     strategy: Annotated[SerializeAsAny[Strategy], BeforeValidator(Strategy.pick)] = empty_table()
     compression: Compression = empty_table()
     pruning: Annotated[SerializeAsAny[Pruning], BeforeValidator(Pruning.pick)] = empty_table()
+    selection: Annotated[SerializeAsAny[Selection], BeforeValidator(Selection.pick)] = empty_table()
+    timing: Annotated[SerializeAsAny[Timing], BeforeValidator(Timing.pick)] = empty_table()
+    stop: Stop = empty_table()
     evaluation: Evaluation = empty_table()
     simulation: Simulation = empty_table()
     checkpoint: Checkpoint = empty_table()
@@ -266,75 +228,53 @@ class Experiment(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _score_own_networks(cls, table: Any) -> Any:
-        """Sub-FedAvg's result is the clients' own networks, so by default they are evaluated."""
-        match table:
-            case {"pruning": {"method": "sub-fedavg"}} if isinstance(
-                table.get("evaluation", {}), dict
-            ):
-                return {**table, "evaluation": {"clients": True, **table.get("evaluation", {})}}
-        return table
+    def _fill_in_what_follows(cls, table: Any) -> Any:
+        """Defaults that depend on another section."""
+        if not isinstance(table, dict):
+            return table
 
-    @model_validator(mode="before")
-    @classmethod
-    def _count_sites(cls, table: Any) -> Any:
-        match table:
-            case {"data": {"sites": [_, *_] as sites}} if isinstance(
-                table.get("partition", {}), dict
-            ):
-                return {**table, "partition": {"clients": len(sites), **table.get("partition", {})}}
+        def section(name: str) -> dict[str, Any]:
+            return found if isinstance(found := table.get(name), dict) else {}
+
+        def default(name: str, **keys: object) -> None:
+            if isinstance(table.get(name, {}), dict):
+                table[name] = keys | section(name)
+
+        table, strategy = dict(table), Strategy.members().get(str(section("strategy").get("name")))
+        if section("pruning").get("method") == "sub-fedavg":
+            # Its result is the clients' own networks.
+            default("evaluation", clients=True)
+        if isinstance(sites := section("data").get("sites"), list) and sites:
+            default("partition", clients=len(sites))
+        if section("stop"):
+            table.setdefault("rounds", MANY_ROUNDS)
+        if strategy and issubclass(strategy, Asynchronous):
+            default("timing", speeds="steps")
+        if strategy is QuAFL and not section("timing").get("interaction_s"):
+            default("timing", wait_s=1.0)
+        if strategy is Sequential:
+            table["partition"] = {"clients": 1}
+            table["strategy"] = section("strategy") | {"clients_per_round": None}
         return table
 
     @model_validator(mode="after")
-    def _check_data(self) -> Self:
-        data, clients = self.data, self.partition.clients
-        if data.sites is not None and len(data.sites) != clients:
-            raise key_error(
-                "partition.clients", f"is {clients}, but data.sites lists {len(data.sites)} files"
-            )
-        if data.source == SITES and not isinstance(self.partition, IidPartition):
-            raise key_error("partition.scheme", "needs one data.source; sites keep their own rows")
-        if data.declared and self.train.class_weights == "balanced":
-            raise key_error(
-                "train.class_weights",
-                "under data.declared, sites report no counts to balance; give a table of weights",
-            )
+    def _check_combination(self) -> Self:
+        for key, problem in combinations.problems(self):
+            raise key_error(key, problem)
         return self
+
+    @property
+    def is_open_ended(self) -> bool:
+        return self.rounds == MANY_ROUNDS and bool(self.stop.time_s or self.stop.accuracy)
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.timing.is_on or isinstance(self.strategy, Asynchronous)
 
     @property
     def has_own_code(self) -> bool:
         named = (self.data.source, self.data.test or "", *(self.data.sites or ()))
         return self.model.is_own_code or bool(self.train.loss) or any(map(is_code, named))
-
-    @model_validator(mode="after")
-    def _check_pruning(self) -> Self:
-        pruning = self.pruning
-        if isinstance(pruning, FedDip) and (pruning.end_round or 0) > self.rounds:
-            raise key_error("pruning.end_round", f"comes after the last round, {self.rounds}")
-        if isinstance(pruning, SubFedAvg) and (self.train.epochs or 0) < 2:
-            raise key_error(
-                "train.epochs",
-                "sub-fedavg needs at least 2, as it compares masks from the first and the last",
-            )
-        if isinstance(pruning, SubFedAvg) and not isinstance(self.strategy, Averaging):
-            raise key_error(
-                "strategy.name",
-                f"{self.strategy.name} needs every client's value for each weight, "
-                "and under sub-fedavg each client keeps other weights; use fedavg",
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_combination(self) -> Self:
-        wanted, clients = self.strategy.clients_per_round, self.partition.clients
-        if wanted is not None and wanted > clients:
-            raise key_error(
-                "strategy.clients_per_round",
-                f"{wanted} is more than partition.clients, which is {clients}",
-            )
-        if self.deployment.quorum_of(cohort := self.strategy.cohort_size(clients)) > cohort:
-            raise key_error("deployment.quorum", f"is more than the {cohort} clients of a round")
-        return self
 
     def table(self) -> dict[str, Any]:
         """The experiment as plain values, with every default filled in."""

@@ -50,6 +50,14 @@ class Task:
         losses = functional.cross_entropy(self.logits(outputs), labels, reduction="none")
         return (losses * self.class_weights.to(losses)[labels]).mean()
 
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each example's loss, unweighted. An own loss gives only the batch's mean."""
+        if self.own_loss:
+            return self.loss(outputs, labels).expand(len(labels))
+        if self.is_regression:
+            return (outputs.reshape(labels.shape) - labels).square()
+        return functional.cross_entropy(self.logits(outputs), labels, reduction="none")
+
     def logits(self, outputs: Tensor) -> Tensor:
         """For two classes, a model may give one output: the log-odds of the second."""
         if self.target.outputs == 2 and outputs.numel() == len(outputs):

@@ -15,20 +15,22 @@ PROTOCOL_UNSPECIFIED: Protocol
 PROTOCOL_VERSION: Protocol
 
 class Frame(_message.Message):
-    __slots__ = ("hello", "start", "cancel", "end", "progress", "data")
+    __slots__ = ("hello", "start", "cancel", "end", "hurry", "progress", "data")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    HURRY_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     start: Start
     cancel: int
     end: End
+    hurry: int
     progress: bool
     data: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ..., progress: _Optional[bool] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ..., hurry: _Optional[int] = ..., progress: _Optional[bool] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("version", "cid", "process", "clients", "server", "held")

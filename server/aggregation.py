@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from umbel.common import schema
+from umbel.common import strategy_schema as schema
 from umbel.common.arrays import Tensors
+from umbel.common.layout import mixed_buffer
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Update:
     # The client's own mask, if it has one, and that mask's payload if it is new.
     mask: Tensor | None = None
     new_mask: bytes | None = None
+    # Multiplies its weight in a mean.
+    factor: float = 1
 
 
 class Aggregator(Protocol):
@@ -42,10 +45,10 @@ class Mean:
 
     def __init__(self, by_examples: bool) -> None:
         self._by_examples = by_examples
-        self._total = 0
+        self._total: float = 0
         self._delta = torch.empty(0)
         # The members of a batched group share one update, which is added once.
-        self._pending: tuple[Tensor, int] | None = None
+        self._pending: tuple[Tensor, float] | None = None
         self._absent: Tensor | None = None
         self._buffers: Tensors = {}
         self._types: dict[str, torch.dtype] = {}
@@ -54,7 +57,7 @@ class Mean:
         if not self._total:
             self._delta = torch.zeros_like(update.delta)
             self._types = {name: value.dtype for name, value in update.buffers.items()}
-        weight = update.examples if self._by_examples else 1
+        weight = (update.examples if self._by_examples else 1) * update.factor
         self._total += weight
         if self._pending is not None and self._pending[0] is update.delta:
             self._pending = update.delta, self._pending[1] + weight
@@ -86,6 +89,23 @@ class Mean:
         if self._absent is not None:
             return self._delta.div_((self._total - self._absent).clamp_(min=1)), buffers
         return self._delta.div_(self._total), buffers
+
+
+class Blend:
+    """Goes only a share of the way to another aggregator's result."""
+
+    def __init__(self, inner: Aggregator, share: float, buffers: Tensors) -> None:
+        self._inner, self._share, self._buffers = inner, share, buffers
+
+    def add(self, update: Update) -> None:
+        self._inner.add(update)
+
+    def result(self) -> tuple[Tensor, Tensors]:
+        delta, buffers = self._inner.result()
+        return delta * self._share, {
+            name: mixed_buffer(self._buffers[name], value, self._share)
+            for name, value in buffers.items()
+        }
 
 
 class MiddleMean:

@@ -10,9 +10,11 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from umbel.common.devices import resolve_devices
+from umbel.common.errors import InputError
 from umbel.common.flower_internals import RUN_ID, SERVER_NODE, is_simulation
 from umbel.common.models import find_factory
 from umbel.common.run_plan import RunPlan
+from umbel.common.strategy_schema import Asynchronous
 from umbel.server.flower_grid import FlowerGrid
 from umbel.server.grpc_grid import GrpcGrid
 from umbel.server.roll_call import brief_again, find_clients
@@ -67,13 +69,18 @@ def serve(plan: RunPlan, address: str, certs: Path | None, insecure: bool, devic
                 grid.keep_files_in(run.folder.path)
             # Clients of a resumed run were there before, so an absent one has merely left.
             wait_s = settings.rejoin_s if run.rounds_done else settings.join_s
-            least = settings.quorum_of(plan.experiment.strategy.cohort_size(clients))
+            least = settings.quorum_of(plan.experiment.strategy.updates_per_round(clients))
             run.before_rounds = partial(grid.gather, wait_s, least, settings.quorum_wait_s)
             server_app(run, {"runtime": "grpc"}, show=True)(grid, server_context())
 
 
 def serve_on_flower(plan: RunPlan, grid: Grid, device: str, wait_s: float) -> None:
     """Run on the Grid that Flower gives a ServerApp."""
+    if isinstance(strategy := plan.experiment.strategy, Asynchronous) and strategy.interrupts:
+        raise InputError(
+            f"strategy: {strategy.name} with these settings interrupts a training client, which "
+            "Flower's runtimes cannot; use flower-server or umbel simulate, or fedbuff"
+        )
     nodes = find_clients(grid, plan, wait_s)
     by_cid, simulated = FlowerGrid(grid, nodes), is_simulation(grid)
     with prepare_run(plan, device, None if simulated else lambda: by_cid) as run:

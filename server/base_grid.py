@@ -1,10 +1,9 @@
 """What Umbel's Grids share. Each is its own Runtime, and its node ids are the client ids."""
 
 import itertools
-import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -12,10 +11,10 @@ from flwr.serverapp import Grid
 from umbel.common import wire
 from umbel.common.errors import InputError
 from umbel.common.flower_internals import RUN_ID, Run, allow_messages, set_message_id
-from umbel.server.runtime import Standing, Traffic
+from umbel.server.runtime import Runtime, Traffic
 
 
-class BaseGrid(Grid):
+class BaseGrid(Grid, Runtime):
     def __init__(self, clients: int) -> None:
         allow_messages()
         self._cids = range(clients)
@@ -25,18 +24,6 @@ class BaseGrid(Grid):
 
     @abstractmethod
     def _post(self, cid: int, parcel: wire.Parcel) -> None: ...
-
-    @abstractmethod
-    def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]: ...
-
-    @abstractmethod
-    def receive(self, message_id: str, deadline: float | None) -> Message | None: ...
-
-    @abstractmethod
-    def cancel(self, message_id: str) -> None: ...
-
-    def now(self) -> float:
-        return time.monotonic()
 
     def clients(self, at_least: int) -> Sequence[int]:
         if at_least > len(self._cids):

@@ -13,7 +13,7 @@ from umbel.common.flower_internals import filled
 from umbel.common.jobs import Briefing, Ticket
 from umbel.common.layout import Layout, Snapshot, all_finite
 from umbel.common.masks import Mask, count_kept, masked, spread
-from umbel.common.packed import Kind, Mode, Piece
+from umbel.common.packed import Kind, Mode, Piece, Replica
 from umbel.common.storage import Tree
 from umbel.server.aggregation import Aggregator, Update
 from umbel.server.downlink import Downlink, choose_mode
@@ -22,6 +22,7 @@ from umbel.server.optimizers import build_server_optimizer
 from umbel.server.own_masks import OwnMasks
 from umbel.server.recipe import Recipe
 from umbel.server.roster import Roster
+from umbel.server.selection import Selector
 from umbel.server.validation import check_values, read_whole_model
 
 
@@ -46,6 +47,8 @@ class Coordinator:
         self.is_packed = recipe.is_packed
         self.version = 0
         self.roster = Roster()
+        self.selector = Selector(recipe.selection, recipe.clients)
+        self._clients_keep_models = recipe.clients_keep_models
         self._run_id, self._briefing, self._seeded = run_id, briefing, seeded
         self._optimizer = build_server_optimizer(recipe.strategy)
         self._optimizer_state: Tensors = {}
@@ -55,7 +58,7 @@ class Coordinator:
         self._feddip: FedDip | None = None
         self._own_masks: OwnMasks | None = None
         if recipe.is_packed:
-            everyone = recipe.strategy.cohort_size(recipe.clients) == recipe.clients
+            everyone = recipe.strategy.updates_per_round(recipe.clients) == recipe.clients
             mode = choose_mode(recipe.compression, everyone)
             self._downlink = Downlink(recipe.compression.down, mode, recipe.seed, model.weights)
         if isinstance(recipe.pruning, schema.FedDip):
@@ -118,16 +121,29 @@ class Coordinator:
         if self._downlink is None:
             content[jobs.ARRAYS] = self.arrays
         else:
-            pieces, checksum = self._download(self._downlink, cid, full, extra_bits)
+            mode = self._downlink.mode
+            if self._clients_keep_models and self._seeded and not (self.version or full):
+                # All clients start at once, and would each be sent what the seed gives them.
+                mode, pieces = Mode.DIFFERENCES, list[Piece]()
+                checksum = Replica(self.model.weights).checksum(mode)
+            else:
+                pieces, checksum = self._download(self._downlink, cid, full, extra_bits)
             packed.write_pieces(content, pieces, self.layout, self.model.buffers)
-            jobs.receipt(content)[packed.EXPECT] = [int(self._downlink.mode), checksum]
+            jobs.receipt(content)[packed.EXPECT] = [int(mode), checksum]
         if self._briefing and (full or not self.roster.get("briefed", cid)):
             self._briefing.write(content)
         return content
 
-    def read_update(self, number: int, cid: int, reply: RecordDict, examples: int) -> Update:
+    def reopen(self, cid: int, ticket: Ticket) -> None:
+        """A job that was unanswered when the run was saved."""
+        self._tickets[cid] = ticket
+
+    def read_update(
+        self, number: int, cid: int, reply: RecordDict, examples: int, base: Snapshot | None = None
+    ) -> Update:
+        """`base` is the model that the job started from, if that is not the current one."""
         if self._downlink is None:
-            return Update(*read_whole_model(reply, self.layout, self.model), examples)
+            return Update(*read_whole_model(reply, self.layout, base or self.model), examples)
         update = self._read_packed(number, cid, reply, examples)
         check_values(update.delta, update.buffers, self.layout, self.model)
         return update
@@ -161,6 +177,7 @@ class Coordinator:
             "last_job": self._last_job,
             "optimizer": self._optimizer_state,
             "roster": self.roster.state(),
+            "selector": self.selector.state(),
             "downlink": self._downlink and self._downlink.state(),
             "feddip": self._feddip and self._feddip.state(),
             "own_masks": self._own_masks and self._own_masks.state(),
@@ -172,6 +189,7 @@ class Coordinator:
         self.version, self._last_job = state["version"], state["last_job"]
         self._optimizer_state = state["optimizer"]
         self.roster.restore(state["roster"])
+        self.selector.restore(state.get("selector", {}))
         if self._downlink:
             self._downlink.restore(state["downlink"], self.version, self.model.weights)
         if self._feddip:
@@ -208,8 +226,11 @@ class Coordinator:
             mask = self._own_masks.check(cid, new_mask)
         elif self._own_masks:
             mask = self._own_masks.of(cid)
-        if [piece.kind for piece in pieces] != [Kind.ADD]:
+        if [p.kind for p in pieces] != [Kind.NEAR if self._clients_keep_models else Kind.ADD]:
             raise PayloadError("the reply does not hold exactly one update")
+        if self._clients_keep_models:
+            weights = codecs.decode(pieces[0].payload, self.layout.size, self.model.weights)
+            return Update(weights.to(self.layout.dtype) - self.model.weights, buffers, examples)
         values = codecs.decode(pieces[0].payload, count_kept(mask, self.layout.size))
         delta = spread(values.to(self.layout.dtype), mask)
         return Update(delta, buffers, examples, mask if self._own_masks else None, new_mask)

@@ -1,14 +1,15 @@
 """The one server loop. It knows neither the technique nor the Grid."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
+from umbel.common import jobs
 from umbel.common.errors import listing
-from umbel.server.exchange import Exchange
+from umbel.server.clock import Calendar, Clock
 from umbel.server.outcomes import BELOW_QUORUM, Outcomes
 from umbel.server.runtime import Traffic
 
@@ -17,10 +18,27 @@ if TYPE_CHECKING:
 
 _MOST_EMPTY_ROUNDS = 3
 
+# The new global model and the round's metrics, or neither.
+RoundResult = tuple[ArrayRecord | None, MetricRecord | None]
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a strategy is given to train or to evaluate with."""
+
+    grid: Grid
+    arrays: ArrayRecord
+    timeout: float | None
+    config: ConfigRecord = field(default_factory=ConfigRecord)
+
 
 @dataclass(frozen=True)
 class Round:
     number: int
+    # On the run's clock, at the round's end.
+    time: float
+    is_evaluated: bool
+    is_last: bool
     arrays: ArrayRecord
     train: MetricRecord
     evaluation: MetricRecord
@@ -40,44 +58,46 @@ class Round:
 
 def drive(
     strategy: "FedAvg",
-    grid: Grid,
-    arrays: ArrayRecord,
-    rounds: range,
-    timeout: float | None = None,
-    train_config: ConfigRecord | None = None,
+    orders: Orders,
+    calendar: Calendar,
+    clock: Clock,
+    first: int = 1,
     evaluate_config: ConfigRecord | None = None,
-    is_evaluated: Callable[[int], bool] = lambda number: True,
 ) -> Iterator[Round]:
     """Run rounds, yielding after each, so that the caller can save it before the next begins."""
-    runtime = strategy._runtime_of(grid)
-    empty_rounds = 0
-    for number in rounds:
-        messages = strategy.configure_train(number, arrays, train_config or ConfigRecord(), grid)
-        replies = Exchange(runtime, messages, timeout, strategy._quorum)
-        new_arrays, train = strategy.aggregate_train(number, replies)
-        del messages, replies
-        arrays = arrays if new_arrays is None else new_arrays
-        empty_rounds = empty_rounds + 1 if new_arrays is None else 0
+    runtime, empty_rounds, ended = strategy._runtime_of(orders.grid), 0, clock.now()
+    for number in range(first, calendar.rounds + 1):
+        config, began = ConfigRecord({**orders.config}), ended
+        if (factor := calendar.rate_factor(began)) != 1:
+            config[jobs.RATE_FACTOR] = factor
+        new_arrays, train = strategy._train(number, replace(orders, config=config))
+        clock.sleep(calendar.pause_s)
+        outcomes, ended = strategy._outcomes, clock.now()
+        if new_arrays is not None:
+            orders, empty_rounds = replace(orders, arrays=new_arrays), 0
+        elif not outcomes.train or not all(o.dropped_out for o in outcomes.train.values()):
+            empty_rounds += 1
         # With no round left to try, an empty one must not pass for a trained model either.
-        patience = min(_MOST_EMPTY_ROUNDS, rounds.stop - 1)
-        failure = _failure(number, strategy._outcomes, empty_rounds, patience)
-        evaluation = None
-        if not failure and is_evaluated(number):
+        failure = _failure(number, outcomes, empty_rounds, min(_MOST_EMPTY_ROUNDS, calendar.rounds))
+        is_last = calendar.is_over(number, ended)
+        is_evaluated, evaluation = calendar.is_evaluated(number, began, ended), None
+        if is_evaluated and not failure:
             config = evaluate_config or ConfigRecord()
-            replies = Exchange(
-                runtime, strategy.configure_evaluate(number, arrays, config, grid), timeout
-            )
-            evaluation = strategy.aggregate_evaluate(number, replies)
-            del replies
+            evaluation = strategy._evaluate(number, replace(orders, config=config), is_last)
         yield Round(
             number,
-            arrays,
+            ended,
+            is_evaluated,
+            is_last,
+            orders.arrays,
             train or MetricRecord(),
             evaluation or MetricRecord(),
-            strategy._outcomes,
+            outcomes,
             runtime.take_traffic(),
             failure,
         )
+        if is_last:
+            return
 
 
 def diverged(number: int, symptom: str) -> str:
@@ -92,9 +112,10 @@ def _failure(number: int, outcomes: Outcomes, empty_rounds: int, patience: int) 
         return diverged(number, outcomes.overflow)
     cohort = [outcome for outcome in outcomes.train.values() if outcome.reason != BELOW_QUORUM]
     if outcomes.is_stalled:
+        absent = outcomes.absent or [outcome.cid for outcome in cohort]
         return (
             f"round {number} stayed below its quorum of {outcomes.quorum}, without --cid "
-            f"{listing(outcome.cid for outcome in cohort)}; when they are back, or with a lower "
+            f"{listing(absent)}; when they are back, or with a lower "
             "deployment.quorum or a longer deadline, go on with --resume"
         )
     # A lone client with NaN may only be a faulty one, so it gets the same patience as any fault.

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -55,7 +54,8 @@ class Exchange:
     def _wait(self, message_id: str, message: Message) -> Standing:
         runtime = self._runtime
         while True:
-            until = min(runtime.now() + _REMINDER_S, self._deadline)
+            reminder = math.inf if runtime.is_virtual else runtime.now() + _REMINDER_S
+            until = min(reminder, self._deadline)
             standing = runtime.watch([message_id], until)[message_id]
             if standing != Standing.PENDING or until == self._deadline:
                 return standing
@@ -83,7 +83,7 @@ class Exchange:
                 if now >= until:
                     self.is_stalled = True
                     return
-            time.sleep(_POLL_S)
+            runtime.sleep(_POLL_S)
 
     def _reply(self, message_id: str, message: Message) -> Message:
         reply = self._runtime.receive(message_id, self._runtime.now())

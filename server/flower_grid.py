@@ -24,6 +24,10 @@ class FlowerGrid(BaseGrid):
     def get_node_ids(self) -> Iterable[int]:
         return self._cids
 
+    def absent(self) -> Collection[int]:
+        present = set(self._grid.get_node_ids())
+        return [cid for cid, node in enumerate(self._nodes) if node not in present]
+
     def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
         sent = {key: flower_id for key in message_ids if (flower_id := self._waiting[key][1])}
         found = self._mailbox.watch(sent.values(), deadline if len(sent) == len(message_ids) else 0)

@@ -122,6 +122,12 @@ class GrpcGrid(BaseGrid):
             self.gather(math.inf, 0, 0)
         return cids
 
+    def absent(self) -> Collection[int]:
+        return set(self._cids).difference(self._call(self._board.connected()))
+
+    def hurry(self, message_id: str) -> None:
+        self._call(self._board.hurry(self._asked[message_id].dst_node_id, int(message_id)))
+
     def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
         asked = {int(key): self._asked[key].dst_node_id for key in message_ids}
         found = self._call(self._board.watch(asked, deadline))

@@ -24,6 +24,7 @@ class Errand:
     reply: wire.Assembly | None = None
     # Why no reply will be taken.
     failure: str | None = None
+    is_hurried: bool = False
 
     @property
     def is_open(self) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from umbel.common import schema
+from umbel.common import strategy_schema as schema
 from umbel.common.arrays import Tensors
 
 ServerOptimizer = Callable[[Tensor, Tensors], tuple[Tensor, Tensors]]

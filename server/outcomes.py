@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from umbel.common.evaluation import FIGURES, pooled_figures
+from umbel.common.jobs import STEPS
 from umbel.server.validation import Report
 
 BELOW_QUORUM = "the round was below its quorum"
@@ -22,6 +23,15 @@ class Outcome:
     # Why the reply was not used. Empty if it was.
     reason: str = ""
     non_finite: bool = False
+    # Whether it was away in a manner that the experiment expects, which is no fault.
+    dropped_out: bool = False
+    # How many global models came after the one that its job started from.
+    staleness: int | None = None
+
+    @property
+    def steps(self) -> int | None:
+        steps = self.report.metrics.get(STEPS) if self.report else None
+        return int(steps) if steps is not None and 0 <= steps < 2**40 else None
 
 
 @dataclass
@@ -35,6 +45,13 @@ class Outcomes:
     # How many usable updates were needed, and whether the wait for absent clients was in vain.
     quorum: int = 1
     is_stalled: bool = False
+    absent: list[int] = field(default_factory=list)
+    # The share of its updates' mean steps that reached the global model.
+    step_share: float = 1.0
+
+    @property
+    def used(self) -> list[Outcome]:
+        return [outcome for outcome in self.train.values() if not outcome.reason]
 
 
 def weighted_means(reports: Iterable[Report | None]) -> dict[str, float]:

@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn
 
+from umbel.common.schema import MANY_ROUNDS
 from umbel.common.terminal import write_line
+from umbel.server.clock import Calendar
 
 Show = Callable[[Mapping[str, float]], None]
 
@@ -25,32 +27,46 @@ def headline(row: Mapping[str, Any], part: str, two_classes: bool) -> list[str]:
 
 
 @contextmanager
-def show_progress(rounds_done: int, rounds: int, two_classes: bool) -> Iterator[Show]:
+def show_progress(
+    calendar: Calendar, rounds_done: int, time_done: float, two_classes: bool
+) -> Iterator[Show]:
     """Yield a function to call with each row of metrics."""
     console, started = Console(), time.monotonic()
+    share_before = calendar.share_done(rounds_done, time_done)
     latest: dict[str, float] = {}
 
+    def share_done(row: Mapping[str, float]) -> float:
+        return calendar.share_done(row["round"], row.get("virtual_time", row["elapsed_s"]))
+
+    def counter(row: Mapping[str, float]) -> str:
+        total = f"/{calendar.rounds}" if calendar.rounds != MANY_ROUNDS else ""
+        when = f" at {row['virtual_time']:,.1f} s" if "virtual_time" in row else ""
+        return f"round {row['round']}{total}{when}"
+
     def figures(row: Mapping[str, float]) -> list[str]:
-        pace = (time.monotonic() - started) / (row["round"] - rounds_done)
-        left = timedelta(seconds=round(pace * (rounds - row["round"])))
-        accuracy = headline(row, "test", two_classes)
-        up, down = decimal(int(row["bytes_up"])), decimal(int(row["bytes_down"]))
-        accuracy += [f"sparsity {row['sparsity']:.1%}"] if "sparsity" in row else []
-        return [*accuracy, f"up {up}", f"down {down}", f"{left} left"]
+        parts = headline(row, "test", two_classes)
+        parts += [f"sparsity {row['sparsity']:.1%}"] if "sparsity" in row else []
+        parts += [f"{way} {decimal(int(row[f'bytes_{way}']))}" for way in ("up", "down")]
+        if calendar.has_known_end and (gained := share_done(row) - share_before):
+            left = (time.monotonic() - started) / gained * (1 - share_done(row))
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        return parts
 
     def print_line(row: Mapping[str, float]) -> None:
         loss = [f"loss {row['train_loss']:.4f}"] if "train_loss" in row else []
-        write_line(sys.stdout, "  ".join([f"round {row['round']}/{rounds}", *loss, *figures(row)]))
+        write_line(sys.stdout, "  ".join([counter(row), *loss, *figures(row)]))
 
     if not console.is_terminal or console.is_dumb_terminal:
         yield print_line
         return
-    counter = TextColumn("round {task.completed}/{task.total}")
-    with Progress(counter, BarColumn(), TextColumn("{task.description}"), console=console) as bar:
-        task = bar.add_task("", total=rounds, completed=rounds_done)
+    columns = TextColumn("{task.fields[counter]}"), BarColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=console) as bar:
+        total = 1 if calendar.has_known_end else None
+        task = bar.add_task("", total=total, counter=f"round {rounds_done}")
 
         def update(row: Mapping[str, float]) -> None:
             latest.update(row)
-            bar.update(task, completed=row["round"], description="  ".join(figures(latest)))
+            text = "  ".join(figures(latest))
+            bar.update(task, completed=share_done(row), description=text, counter=counter(row))
 
         yield update

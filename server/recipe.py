@@ -1,20 +1,22 @@
 """The part of an experiment that the server's rounds depend on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
-from umbel.common import schema
+from umbel.common import schema, strategy_schema
 from umbel.common.compression_schema import Compression, Pruning
+from umbel.common.timing_schema import Selection, Uniform
 
 
 @dataclass(frozen=True)
 class Recipe:
-    strategy: schema.Strategy
+    strategy: strategy_schema.Strategy
     compression: Compression
     pruning: Pruning
     seed: int
     rounds: int
     clients: int
+    selection: Selection = field(default_factory=Uniform)
 
     @classmethod
     def of(cls, experiment: schema.Experiment) -> Self:
@@ -25,9 +27,15 @@ class Recipe:
             experiment.seed,
             experiment.rounds,
             experiment.partition.clients,
+            experiment.selection,
         )
 
     @property
     def is_packed(self) -> bool:
         """Whether models travel in Umbel's own form, not as Flower's plain arrays."""
-        return self.compression.is_on or self.pruning.has_masks
+        return self.compression.is_on or self.pruning.has_masks or self.clients_keep_models
+
+    @property
+    def clients_keep_models(self) -> bool:
+        """Whether each client trains a model of its own, and sends that in place of an update."""
+        return isinstance(self.strategy, strategy_schema.QuAFL)

@@ -25,6 +25,19 @@ _TIMEOUT_S = 3600.0
 Read = Callable[[RecordDict, Outcome], Update | None]
 
 
+def next_attempt(reply: Message, resends: int) -> tuple[bool, int, int] | None:
+    """For a job that its client could not use: more bits, and at last in full.
+
+    Gives whether to send it in full, the extra bits, and the count to pass the next time.
+    """
+    code = reply.error.code if reply.has_error() else None
+    if code not in (jobs.OUT_OF_DATE, jobs.UNDECODABLE) or resends > len(_EXTRA_BITS):
+        return None
+    if code == jobs.OUT_OF_DATE or resends == len(_EXTRA_BITS):
+        return True, 0, len(_EXTRA_BITS) + 1
+    return False, _EXTRA_BITS[resends], resends + 1
+
+
 @dataclass(frozen=True)
 class Phase:
     """The training, or the evaluation, of one round."""
@@ -36,8 +49,12 @@ class Phase:
     # For each usable reply: its client, whether that saved state, and any new mask of its own.
     _usable: list[tuple[int, bool, bytes | None]] = field(default_factory=list)
 
-    def message(self, cid: int, full: bool = False, extra_bits: int = 0) -> Message:
-        content = self.coordinator.job(cid, self.config, full=full, extra_bits=extra_bits)
+    def message(
+        self, cid: int, full: bool = False, extra_bits: int = 0, extras: jobs.Extras | None = None
+    ) -> Message:
+        """`extras` go into this one job's config."""
+        config = ConfigRecord({**self.config, **extras}) if extras else self.config
+        content = self.coordinator.job(cid, config, full=full, extra_bits=extra_bits)
         return Message(content, self.runtime.node_of(cid), self.kind)
 
     def read_all(self, replies: Iterable[Message], read: Read) -> dict[int, Outcome]:
@@ -51,7 +68,7 @@ class Phase:
         self._usable.clear()
         for reply in replies if isinstance(replies, Exchange) else sorted(replies, key=sender):
             cid = sender(reply)
-            outcomes[cid] = self._read_one(cid, self._after_resends(cid, reply, timeout), read)
+            outcomes[cid] = self.read_one(cid, self._after_resends(cid, reply, timeout), read)
             del reply  # Before the next one is loaded.
         return outcomes
 
@@ -62,18 +79,15 @@ class Phase:
         self._usable.clear()
 
     def _after_resends(self, cid: int, reply: Message, timeout: float | None) -> Message:
-        """Send a job that a client could not use again: with more bits, and at last in full."""
-        for extra_bits in (*_EXTRA_BITS, 0):
-            code = reply.error.code if reply.has_error() else None
-            if code not in (jobs.OUT_OF_DATE, jobs.UNDECODABLE):
-                break
-            full = code == jobs.OUT_OF_DATE or not extra_bits
+        resends = 0
+        while attempt := next_attempt(reply, resends):
+            full, extra_bits, resends = attempt
             (reply,) = Exchange(self.runtime, [self.message(cid, full, extra_bits)], timeout)
-            if full:
-                break
         return reply
 
-    def _read_one(self, cid: int, reply: Message, read: Read) -> Outcome:
+    def read_one(self, cid: int, reply: Message, read: Read) -> Outcome:
+        if reply.has_error() and reply.error.code == jobs.DROPPED_OUT:
+            return Outcome(cid, reason="it dropped out", dropped_out=True)
         outcome = Outcome(cid)
         try:
             if reply.has_error():

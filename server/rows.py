@@ -28,7 +28,16 @@ _REPORTED = (
 def reported_figures(done: Round) -> dict[str, float]:
     figures = {**done.train, **done.evaluation}
     row = {name: value for name in _REPORTED if isinstance(value := figures.get(name), float)}
-    return row | {"clients_used": sum(not o.reason for o in done.outcomes.train.values())}
+    if staleness := [o.staleness for o in done.outcomes.used if o.staleness is not None]:
+        row |= {"staleness": sum(staleness) / len(staleness), "max_staleness": max(staleness)}
+    return row | {"clients_used": len(done.outcomes.used)}
+
+
+def step_counts(done: Round) -> dict[str, float]:
+    """What the round adds to the run's local steps, and to those that reached the model."""
+    steps = [outcome.steps or 0 for outcome in done.outcomes.used]
+    mean = sum(steps) / max(len(steps), 1)
+    return {"local_steps": sum(steps), "aggregated_steps": done.outcomes.step_share * mean}
 
 
 def as_test_figures(figures: Mapping[str, float]) -> dict[str, float]:
@@ -39,7 +48,7 @@ def as_test_figures(figures: Mapping[str, float]) -> dict[str, float]:
 
 def client_rows(done: Round) -> list[dict[str, object]]:
     rows = []
-    for cid in sorted({*done.outcomes.train, *done.outcomes.evaluate}):
+    for cid in sorted({*done.outcomes.train, *done.outcomes.evaluate, *done.traffic}):
         row: dict[str, object] = {"round": done.number, "cid": cid}
         if traffic := done.traffic.get(cid):
             row |= {"bytes_up": traffic.up, "bytes_down": traffic.down}
@@ -54,6 +63,8 @@ def client_rows(done: Round) -> list[dict[str, object]]:
                 row["reason"] = trained.reason
             if trained.duration is not None:
                 row["duration_s"] = round(trained.duration, 6)
+            counts = {"steps": trained.steps, "staleness": trained.staleness}
+            row |= {name: count for name, count in counts.items() if count is not None}
             if trained.report:
                 row["examples"] = trained.report.examples
                 row["loss"] = trained.report.metrics.get(TRAIN_LOSS)

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from flwr.serverapp import Grid
-from rich.filesize import decimal
 
 from umbel.common.arrays import to_record
 from umbel.common.compression_schema import FedDip
@@ -25,15 +24,17 @@ from umbel.common.problem import Problem
 from umbel.common.run_plan import RunPlan
 from umbel.common.storage import Tree
 from umbel.common.task import Loss
+from umbel.server.clock import Calendar, Clock
 from umbel.server.coordinator import Coordinator, new_run_id
-from umbel.server.driver import Round, diverged, drive
+from umbel.server.driver import Orders, Round, diverged, drive
 from umbel.server.feddip import sparsity_table
 from umbel.server.fit_check import check_model_fits
-from umbel.server.progress import headline, show_progress
+from umbel.server.progress import show_progress
 from umbel.server.recipe import Recipe
-from umbel.server.rows import as_test_figures, client_rows, reported_figures
+from umbel.server.rows import as_test_figures, client_rows, reported_figures, step_counts
 from umbel.server.run_folder import RunFolder
 from umbel.server.strategies import strategy_class
+from umbel.server.summary import announce, conclude
 from umbel.server.weights_file import load_weights
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class Run:
         self._test, self._device = data.test(), device
         self._evaluation_threads = torch.get_num_threads()
         self.problem = Problem.of(experiment, data, plan.code_folder, loss)
-        self._two_classes = data.num_classes == 2
+        self._calendar = Calendar(experiment.rounds, experiment)
+        self._saved_strategy: Tree | None = None
         self.model = build_model(factory, experiment, data)
         self._layout = Layout.of_module(self.model)
         check_model_fits(self.model, self.problem)
@@ -98,9 +100,13 @@ class Run:
         if self.folder:
             self.folder.begin(self.problem, self.rounds_done, facts | {"device": str(self._device)})
             self.rows = self.folder.metrics.rows()
-        self._announce()
+        announce(self.problem, self._layout.size, self._passed)
+        if self.rounds_done:
+            log.info("Resuming after round %d", self.rounds_done)
         try:
-            if self.rounds_done < self.experiment.rounds:
+            if not (
+                self._calendar.is_over(self.rounds_done, self._time) or self._has_reached_target()
+            ):
                 with threads(self.experiment.train.threads):
                     self._run_rounds(grid, show)
             elif self.folder:
@@ -114,7 +120,11 @@ class Run:
         self._layout.load(self.model, self._coordinator.model)
         if self.folder:
             self.folder.set_status("finished")
-        self._conclude()
+        if isinstance(self.experiment.pruning, FedDip) and self.experiment.pruning.prune:
+            log.info("%s", sparsity_table(self._layout, self._coordinator.model.weights))
+        conclude(self.problem, self.rows[-1] if self.rows else {})
+        if self.folder:
+            log.info("The model and the metrics are in %s", self.folder.path)
 
     def _set_up(self, checkpoint: Tree | None) -> None:
         state = self.model.state_dict()
@@ -139,6 +149,7 @@ class Run:
 
     def _restore(self, checkpoint: Tree) -> None:
         self.rounds_done, self._totals = checkpoint["round"], checkpoint["totals"]
+        self._saved_strategy = checkpoint.get("strategy")
         if self.rounds_done > self.experiment.rounds:
             raise InputError(f"rounds: the run has already done {self.rounds_done}; ask for more")
         if checkpoint["entries"] != self._layout.describe():
@@ -147,28 +158,37 @@ class Run:
             self._frozen[name].copy_(tensor)
 
     def _run_rounds(self, grid: Grid, show: bool) -> None:
-        experiment, coordinator = self.experiment, self._coordinator
-        strategy = strategy_class(experiment.strategy)._for_run(
-            self.problem, coordinator, checkpointed=self.folder is not None
+        experiment, coordinator, folder = self.experiment, self._coordinator, self.folder
+        strategy = self._strategy = strategy_class(experiment.strategy)._for_run(
+            self.problem, coordinator, checkpointed=folder is not None
         )
         self.before_rounds()
-        strategy._runtime_of(grid).clients(experiment.partition.clients)
-        rounds = range(self.rounds_done + 1, experiment.rounds + 1)
+        runtime = strategy._runtime_of(grid)
+        runtime.clients(experiment.partition.clients)
+        if runtime.is_virtual or experiment.timing.rehearse:
+            self._totals.setdefault("virtual_time", 0.0)
+        clock = Clock(runtime, self._time, experiment.timing.rehearse)
+        strategy._open(self._saved_strategy, folder.shelf if folder else None)
         began = time.monotonic() - self._totals["elapsed_s"]
-        display = show_progress(self.rounds_done, experiment.rounds, self._two_classes)
+        orders = Orders(grid, coordinator.arrays, experiment.deployment.deadline_s)
+        two_classes = self.problem.data.num_classes == 2
+        display = show_progress(self._calendar, self.rounds_done, self._time, two_classes)
         with display if show else nullcontext() as show_row:
-            for done in drive(
-                strategy,
-                grid,
-                coordinator.arrays,
-                rounds,
-                experiment.deployment.deadline_s,
-                is_evaluated=self._is_evaluated,
-            ):
+            for done in drive(strategy, orders, self._calendar, clock, self.rounds_done + 1):
                 row = self._record(done, began)
                 if show_row:
                     show_row(row)
+                if self._has_reached_target():
+                    break
                 del done
+
+    @property
+    def _time(self) -> float:
+        return self._totals.get("virtual_time", self._totals["elapsed_s"])
+
+    def _has_reached_target(self) -> bool:
+        accuracy = self.rows[-1].get("test_accuracy") if self.rows else None
+        return float(accuracy or 0) >= (self.experiment.stop.accuracy or math.inf)
 
     def _end_at_checkpoint(self, folder: RunFolder) -> None:
         """The run was resumed with no rounds left, perhaps to stop early and get its model."""
@@ -177,26 +197,27 @@ class Run:
             folder.metrics.rewrite(self.rows)
         folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
 
-    def _is_evaluated(self, number: int) -> bool:
-        return number % self.experiment.evaluation.every == 0 or number == self.experiment.rounds
-
     def _record(self, done: Round, began: float) -> dict[str, float]:
         if self.folder:
             self.folder.clients.append(client_rows(done))
         if done.failure:
             raise (QuorumError if done.outcomes.is_stalled else RunError)(done.failure)
         row = {"round": done.number, **reported_figures(done)}
-        if self._is_evaluated(done.number):
+        if done.is_evaluated:
             at_sites = self.problem.is_tested_at_sites
             row |= as_test_figures(row) if at_sites else self._evaluate(done.number)
         self._totals["elapsed_s"] = round(time.monotonic() - began, 4)
         self._totals["bytes_up"] += done.bytes_up
         self._totals["bytes_down"] += done.bytes_down
+        if "virtual_time" in self._totals:
+            self._totals["virtual_time"] = done.time
+        for name, count in step_counts(done).items() if self.experiment.counts_steps else ():
+            self._totals[name] = self._totals.get(name, 0) + count
         row |= self._totals
         self.rows.append(row)
         self.rounds_done = done.number
         if self.folder:
-            self._save(self.folder, row)
+            self._save(self.folder, row, done)
         return row
 
     def _evaluate(self, number: int) -> dict[str, float]:
@@ -208,15 +229,15 @@ class Run:
             raise RunError(diverged(number, f"the test loss is {loss}"))
         return score.named("test")
 
-    def _save(self, folder: RunFolder, row: dict[str, float]) -> None:
+    def _save(self, folder: RunFolder, row: dict[str, float], done: Round) -> None:
         """The checkpoint comes last: a round counts once it is there, and is redone if not."""
         number = self.rounds_done
         folder.metrics.append([row])
-        if self._is_evaluated(number):
+        if done.is_evaluated:
             folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
         # An empty round may be the start of an outage, after which a resumed run should redo it.
         due = number % self.experiment.checkpoint.every == 0 and row["clients_used"]
-        if due or number == self.experiment.rounds:
+        if due or done.is_last or self._has_reached_target():
             folder.save_checkpoint(
                 {
                     "round": number,
@@ -224,38 +245,7 @@ class Run:
                     "entries": self._layout.describe(),
                     "frozen": self._frozen,
                     "server": self._coordinator.state(),
+                    "strategy": self._strategy._state(folder.shelf),
                 }
             )
             self._coordinator.roster.mark_durable()
-
-    def _announce(self) -> None:
-        experiment, clients = self.experiment, self.experiment.partition.clients
-        at_sites = self.problem.data.encoding.from_sites
-        source = "your data" if "data" in self._passed else Path(experiment.data.source).name
-        log.info(
-            "Training %s (%s weights) on %s with %s: %d of %d clients a round",
-            "your model" if "model" in self._passed else experiment.model.name,
-            f"{self._layout.size:,}",
-            "the sites' own data" if at_sites else source,
-            experiment.strategy.name,
-            experiment.strategy.cohort_size(clients),
-            clients,
-        )
-        if self.rounds_done:
-            log.info("Resuming after round %d of %d", self.rounds_done, experiment.rounds)
-
-    def _conclude(self) -> None:
-        if isinstance(self.experiment.pruning, FedDip) and self.experiment.pruning.prune:
-            log.info("%s", sparsity_table(self._layout, self._coordinator.model.weights))
-        last = self.rows[-1] if self.rows else {}
-        parts = {"test": "test", "client": "on clients' own data,"}
-        scores = [
-            f"{words} {', '.join(figures)}"
-            for part, words in parts.items()
-            if part == "test" or not self.problem.is_tested_at_sites
-            if (figures := headline(last, part, self._two_classes))
-        ]
-        sent = [f"{decimal(int(self._totals[f'bytes_{way}']))} {way}" for way in ("up", "down")]
-        log.info("Finished after round %d: %s", self.rounds_done, ", ".join(scores + sent))
-        if self.folder:
-            log.info("The model and the metrics are in %s", self.folder.path)

@@ -20,6 +20,7 @@ from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
 from umbel.common.storage import Tree, load_tree, save_tree, serialise_tensors
 from umbel.server.coordinator import new_run_id
 from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
+from umbel.server.shelf import Shelf
 from umbel.server.tables import Table
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class RunFolder:
         self.client_state = path / "checkpoint" / "clients"
         self._checkpoint = path / "checkpoint" / "server.safetensors"
         self._previous = self._checkpoint.with_stem("previous")
+        self.shelf = Shelf(path / "checkpoint" / "shelf")
         self._lock = FileLock(path / ".lock", thread_local=False)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -99,12 +101,14 @@ class RunFolder:
         write_atomically(self.path / "run.json", f"{json.dumps(self._facts, indent=2)}\n".encode())
 
     def save_checkpoint(self, state: Tree) -> None:
+        self.shelf.write()
         # Without hard links, or before the first checkpoint, there simply is no spare.
         with suppress(OSError):
             if self._checkpoint.exists():
                 self._previous.unlink(missing_ok=True)
                 self._previous.hardlink_to(self._checkpoint)
         save_tree(self._checkpoint, state)
+        self.shelf.tidy()
 
     def save_model(self, state_dict: Tensors) -> None:
         # One key only: safetensors orders several at random, so equal models would differ as files.

@@ -3,11 +3,11 @@
 import logging
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol, runtime_checkable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -33,29 +33,64 @@ class Standing(Enum):
     ABSENT = auto()
 
 
-@runtime_checkable
-class Runtime(Protocol):
-    def now(self) -> float:
-        """Seconds on the run's clock."""
+class Runtime(ABC):
+    """What is not abstract here is the plain default, for a real clock."""
 
+    is_virtual: bool = False
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def absent(self) -> Collection[int]:
+        """The clients that are known not to be connected."""
+        return ()
+
+    def first(self, message_ids: Collection[str], deadline: float) -> str | None:
+        """Wait for the first of the messages that is no longer pending."""
+        found = self.watch(message_ids, deadline)
+        done = [key for key, standing in found.items() if standing != Standing.PENDING]
+        return min(done, key=lambda key: (len(key), key), default=None)
+
+    def hurry(self, message_id: str) -> None:
+        """Ask for the work that is done so far."""
+        raise NotImplementedError("this runtime cannot interrupt a client")
+
+    def send_again(self, message: Message, sent_at: float, hurried_at: float | None) -> str:
+        """A message that was unanswered when the run was saved."""
+        message_id = self.send(message)
+        if hurried_at is not None:
+            self.hurry(message_id)
+        return message_id
+
+    @abstractmethod
     def clients(self, at_least: int) -> Sequence[int]:
         """Wait for the clients, and give their ids in order."""
 
+    @abstractmethod
     def node_of(self, cid: int) -> int: ...
 
+    @abstractmethod
     def client_of(self, node_id: int) -> int: ...
 
+    @abstractmethod
     def send(self, message: Message) -> str: ...
 
+    @abstractmethod
     def watch(self, message_ids: Collection[str], deadline: float) -> dict[str, Standing]:
         """Wait until one of the messages is no longer pending, and leave all where they are."""
 
+    @abstractmethod
     def receive(self, message_id: str, deadline: float | None) -> Message | None:
         """Wait for one reply. None if the deadline passes first."""
 
+    @abstractmethod
     def cancel(self, message_id: str) -> None:
         """Give up on a reply, and stop the client's work on it if the runtime can."""
 
+    @abstractmethod
     def take_traffic(self) -> dict[int, Traffic]:
         """The bytes of each client since the last call."""
 
@@ -92,7 +127,7 @@ class Mailbox:
         self._pulled.pop(message_id, None)
 
 
-class FlowerRuntime:
+class FlowerRuntime(Runtime):
     """The plain default, for Flower's own Grids. Clients are numbered as they are first seen."""
 
     def __init__(self, grid: Grid) -> None:
@@ -100,9 +135,6 @@ class FlowerRuntime:
         self._nodes: dict[int, int] = {}
         self._cids: dict[int, int] = {}
         self._traffic: defaultdict[int, Traffic] = defaultdict(Traffic)
-
-    def now(self) -> float:
-        return time.monotonic()
 
     def clients(self, at_least: int) -> Sequence[int]:
         reported = None

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from umbel.common import schema
+from umbel.common import strategy_schema as schema
 from umbel.common.compression_schema import FedDip
+from umbel.server.buffered import FedAsync, FedBuff, Port
+from umbel.server.quafl import QuAFL
 from umbel.server.strategy import FedAvg
 
 
@@ -51,6 +53,14 @@ class FedDIP(FedAvg):
         super().__init__(pruning={"method": "feddip", **pruning}, **arguments)
 
 
+class Sequential(FedAvg):
+    """One learner with all the data, as a baseline on the same clock."""
+
+    _section = schema.Sequential
+
+
 def strategy_class(settings: schema.Strategy) -> type[FedAvg]:
+    classes: tuple[type[FedAvg], ...]
     classes = (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedMedian, FedTrimmedAvg)
+    classes += (Sequential, FedBuff, FedAsync, Port, QuAFL)
     return next(kind for kind in classes if kind._section is type(settings))

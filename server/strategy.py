@@ -10,18 +10,20 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from pydantic import BeforeValidator, field_validator
 
-from umbel.common import jobs, schema
+from umbel.common import jobs
+from umbel.common import strategy_schema as schema
 from umbel.common.arrays import to_tensors
 from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
 from umbel.common.errors import InputError, NonFiniteError, PayloadError, RunError
-from umbel.common.layout import Layout
+from umbel.common.layout import Layout, Snapshot
 from umbel.common.problem import Problem
 from umbel.common.randomness import stream
 from umbel.common.sections import Section, parse
-from umbel.server import selection
-from umbel.server.aggregation import Update, build_aggregator
+from umbel.common.storage import Tree
+from umbel.server.aggregation import Aggregator, Update, build_aggregator
+from umbel.server.clock import Calendar, Clock
 from umbel.server.coordinator import Coordinator, new_run_id
-from umbel.server.driver import drive
+from umbel.server.driver import Orders, RoundResult, drive
 from umbel.server.exchange import Exchange, Quorum
 from umbel.server.outcomes import (
     BELOW_QUORUM,
@@ -33,6 +35,7 @@ from umbel.server.outcomes import (
 from umbel.server.recipe import Recipe
 from umbel.server.replies import Phase
 from umbel.server.runtime import Runtime, runtime_of
+from umbel.server.shelf import Shelf
 from umbel.server.validation import check_loss, only_record, read_report
 
 log = logging.getLogger(__name__)
@@ -90,7 +93,7 @@ class FedAvg(Strategy):
         self._rounds: int | None = None
         self._seed, self._evaluate_clients = seed, evaluate_clients
         self._min_clients = max(min_clients, clients_per_round or 1)
-        self._selector: selection.Selector = selection.uniform
+        self._commits_evaluation = True
         self._grid: Grid | None = None
         self._runtime: Runtime
         self._coordinator: Coordinator | None = None
@@ -111,11 +114,9 @@ class FedAvg(Strategy):
             **experiment.strategy.model_dump(),
         )
         strategy._coordinator, strategy._checkpointed = coordinator, checkpointed
-        settings, cohort = (
-            experiment.deployment,
-            strategy._settings.cohort_size(strategy._min_clients),
-        )
-        strategy._quorum = Quorum(settings.quorum_of(cohort), settings.quorum_wait_s)
+        updates = experiment.strategy.updates_per_round(experiment.partition.clients)
+        settings = experiment.deployment
+        strategy._quorum = Quorum(settings.quorum_of(updates), settings.quorum_wait_s)
         strategy._registered = (
             problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
         )
@@ -143,10 +144,9 @@ class FedAvg(Strategy):
                 result.evaluate_metrics_serverapp[number] = metrics
 
         evaluate_on_server(0)
-        rounds = range(1, num_rounds + 1)
-        for done in drive(
-            self, grid, initial_arrays, rounds, timeout, train_config, evaluate_config
-        ):
+        orders = Orders(grid, initial_arrays, timeout, train_config or ConfigRecord())
+        clock = Clock(self._runtime_of(grid))
+        for done in drive(self, orders, Calendar(num_rounds), clock, 1, evaluate_config):
             if done.failure:
                 unmodded = self._phase.coordinator.is_packed and "KeyError" in done.failure
                 hint = "; does the ClientApp have umbel.client.compression_mod?" if unmodded else ""
@@ -164,48 +164,30 @@ class FedAvg(Strategy):
     ) -> Iterable[Message]:
         self._outcomes = Outcomes()
         clients = self._runtime_of(grid).clients(self._min_clients)
-        count = self._settings.cohort_size(len(clients))
-        cohort = self._selector(clients, count, stream(self._seed, "selection", server_round))
         phase = self._begin(MessageType.TRAIN, server_round, arrays, config, len(clients))
-        phase.config.update(phase.coordinator.instructions(server_round))
-        if self._settings.mu:
-            phase.config[jobs.MU] = self._settings.mu
+        self._instruct(phase, server_round)
+        count, rng = (
+            self._settings.cohort_size(len(clients)),
+            stream(self._seed, "selection", server_round),
+        )
+        cohort = phase.coordinator.selector.choose(clients, count, server_round, rng)
         return [phase.message(cid) for cid in cohort]
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        coordinator, aggregator = self._phase.coordinator, build_aggregator(self._settings)
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> RoundResult:
+        aggregator, outcomes = build_aggregator(self._settings), self._outcomes
 
         def fold(reply: RecordDict, outcome: Outcome) -> Update:
-            report = outcome.report = read_report(only_record(reply, MetricRecord))
-            if not report.examples:
-                raise PayloadError("it has no examples")
-            if self._registered and report.examples > (most := self._registered[outcome.cid]):
-                raise PayloadError(f"it claims {report.examples} examples, but registered {most}")
-            update = coordinator.read_update(server_round, outcome.cid, reply, report.examples)
-            check_loss(report)
-            aggregator.add(update)
+            aggregator.add(update := self._read_update(server_round, reply, outcome))
             return update
 
-        self._outcomes.train = self._phase.read_all(replies, fold)
-        used = [outcome.report for outcome in self._outcomes.train.values() if not outcome.reason]
-        needed = self._outcomes.quorum = max(self._quorum.count, 1)
-        if len(used) < needed:
-            self._outcomes.is_stalled = isinstance(replies, Exchange) and replies.is_stalled
-            have = f"{len(used)} of the {needed} updates it needs" if used else "no usable update"
-            log.warning("Round %d has %s, so the model stays as it was", server_round, have)
-            for outcome in self._outcomes.train.values():
-                outcome.reason = outcome.reason or BELOW_QUORUM
-            return None, None
+        outcomes.train = self._phase.read_all(replies, fold)
+        present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
+        outcomes.quorum = max(min(self._quorum.count, present), 1)
+        if len(outcomes.used) < outcomes.quorum:
+            outcomes.is_stalled = isinstance(replies, Exchange) and replies.is_stalled
+            return self._skip(server_round)
         self._phase.commit()
-        try:
-            coordinator.apply(server_round, aggregator)
-        except NonFiniteError as error:
-            self._outcomes.overflow = str(error)
-            return None, None
-        metrics = MetricRecord({**weighted_means(used), **coordinator.figures})
-        return ArrayRecord(dict(coordinator.arrays)), metrics
+        return self._step(server_round, aggregator)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -227,9 +209,63 @@ class FedAvg(Strategy):
                 outcome.report = read_report(only_record(reply, MetricRecord))
 
         self._outcomes.evaluate = self._phase.read_all(replies, read)
-        self._phase.commit()
+        if self._commits_evaluation:
+            self._phase.commit()
         figures = evaluation_figures([o for o in self._outcomes.evaluate.values() if not o.reason])
         return MetricRecord({**figures}) if figures else None
+
+    def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
+        """Before the first round, with what `_state` gave at the last checkpoint."""
+
+    def _state(self, shelf: Shelf) -> Tree:
+        """What lasts from round to round, besides the coordinator's state."""
+        return {}
+
+    def _train(self, number: int, orders: Orders) -> RoundResult:
+        messages = self.configure_train(number, orders.arrays, orders.config, orders.grid)
+        replies = Exchange(self._runtime, messages, orders.timeout, self._quorum)
+        return self.aggregate_train(number, replies)
+
+    def _evaluate(self, number: int, orders: Orders, is_last: bool) -> MetricRecord | None:
+        messages = self.configure_evaluate(number, orders.arrays, orders.config, orders.grid)
+        return self.aggregate_evaluate(number, Exchange(self._runtime, messages, orders.timeout))
+
+    def _instruct(self, phase: Phase, number: int) -> None:
+        phase.config.update(phase.coordinator.instructions(number))
+        if self._settings.mu:
+            phase.config[jobs.MU] = self._settings.mu
+
+    def _read_update(
+        self, number: int, reply: RecordDict, outcome: Outcome, base: Snapshot | None = None
+    ) -> Update:
+        report = outcome.report = read_report(only_record(reply, MetricRecord))
+        if not report.examples:
+            raise PayloadError("it has no examples")
+        if self._registered and report.examples > (most := self._registered[outcome.cid]):
+            raise PayloadError(f"it claims {report.examples} examples, but registered {most}")
+        coordinator = self._phase.coordinator
+        update = coordinator.read_update(number, outcome.cid, reply, report.examples, base)
+        check_loss(report)
+        return update
+
+    def _step(self, number: int, aggregator: Aggregator) -> RoundResult:
+        coordinator, used = self._phase.coordinator, self._outcomes.used
+        try:
+            coordinator.apply(number, aggregator)
+        except NonFiniteError as error:
+            self._outcomes.overflow = str(error)
+            return None, None
+        coordinator.selector.observe(number, used)
+        means = weighted_means(outcome.report for outcome in used)
+        return ArrayRecord(dict(coordinator.arrays)), MetricRecord({**means, **coordinator.figures})
+
+    def _skip(self, number: int) -> RoundResult:
+        used, needed = self._outcomes.used, self._outcomes.quorum
+        have = f"{len(used)} of the {needed} updates it needs" if used else "no usable update"
+        log.warning("Round %d has %s, so the model stays as it was", number, have)
+        for outcome in used:
+            outcome.reason = BELOW_QUORUM
+        return None, None
 
     def _runtime_of(self, grid: Grid) -> Runtime:
         if grid is not self._grid:

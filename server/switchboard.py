@@ -87,6 +87,12 @@ class Switchboard:
         elif seat.left_at is None:
             seat.left_at = time.monotonic()
 
+    async def hurry(self, cid: int, message_id: int) -> None:
+        seat = self._seats[cid]
+        seat.errands[message_id].is_hurried, seat.active_at = True, time.monotonic()
+        if seat.line:
+            seat.line.outbox.put_nowait(pb.Frame(hurry=message_id))
+
     async def watch(self, asked: dict[int, int], deadline: float) -> dict[int, Standing]:
         """Wait until one of these messages is no longer pending. `asked` gives their clients."""
         while True:
@@ -200,6 +206,8 @@ class Switchboard:
         for message_id in wanted:
             if message_id not in held:
                 line.outbox.put_nowait(message_id)
+            if seat.errands[message_id].is_hurried:
+                line.outbox.put_nowait(pb.Frame(hurry=message_id))
         if self._end is not None:
             line.outbox.put_nowait(self._end)
         log.info("Client %d joined (%d of %d)", cid, len(self._lines()), self._clients)

@@ -10,7 +10,8 @@ from flwr.app import ArrayRecord, MessageType, RecordDict
 from umbel.client.app import client_app
 from umbel.client.job import Job, Trained
 from umbel.client.worker import Worker
-from umbel.common import jobs, schema, wire
+from umbel.common import jobs, wire
+from umbel.common import strategy_schema as schema
 from umbel.common.arrays import to_record
 from umbel.common.devices import has_room, threads
 from umbel.common.errors import PayloadError, RunError
@@ -56,7 +57,7 @@ class CohortHost(Host):
             return None
         try:
             job = self._worker.prepare(cid, content)
-        except (jobs.OutOfDateError, PayloadError):
+        except (jobs.DroppedOutError, jobs.OutOfDateError, PayloadError):
             return None
         # Batch norm fails on a batch of one, and the ordinary loop reports that for this client.
         return None if self._worker.has_batch_norm and 1 in job.plan.sizes else job
@@ -65,7 +66,13 @@ class CohortHost(Host):
         """Each job's result, and the group's mean model if every member may reply with that."""
         experiment, layout = self._worker.experiment, self._worker.layout
         strategy, shares = experiment.strategy, None
-        if isinstance(strategy, schema.Averaging) and not members[0].download.is_packed:
+        # On a clock, a deadline may leave out members whose updates the mean would still hold.
+        is_whole = not experiment.timing.is_on
+        if (
+            is_whole
+            and isinstance(strategy, schema.Averaging)
+            and not members[0].download.is_packed
+        ):
             counts = [len(job.rows) if strategy.weighting == "examples" else 1 for job in members]
             shares = torch.tensor(counts, dtype=torch.float64) / sum(counts)
         try:

@@ -4,10 +4,10 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
 
-from flwr.app import Message, UserConfig
+from flwr.app import ConfigRecord, Message, UserConfig
 from flwr.clientapp import ClientApp
 
-from umbel.common import wire
+from umbel.common import jobs, wire
 from umbel.server.base_grid import BaseGrid
 from umbel.server.runtime import Standing
 from umbel.simulation.host import Errand, Host
@@ -44,6 +44,13 @@ class LazyGrid(BaseGrid):
         answer, seen = self._answers.pop(number)
         self._traffic[answer.cid].up += wire.wire_size(answer.parcel.start)
         return answer.parcel.open(answer.cid, is_reply=True, seen=seen)
+
+    def amend(self, message_id: str, extras: jobs.Extras) -> None:
+        """Add to the config of a job that has not run yet."""
+        cid, parcel = self._waiting[int(message_id)]
+        message = parcel.open(cid, is_reply=False)
+        jobs.record(message.content, jobs.CONFIG, ConfigRecord).update(extras)
+        self._waiting[parcel.id] = Errand(cid, wire.pack(message, parcel.id))
 
     def cancel(self, message_id: str) -> None:
         self._waiting.pop(int(message_id), None)

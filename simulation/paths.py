@@ -2,17 +2,24 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 
 import torch
 
+from umbel.client.batches import batch_sizes, has_batch_norm, training_count
 from umbel.common import schema
 from umbel.common.devices import CPU, resolve_devices
 from umbel.common.layout import Layout
+from umbel.common.pace import Pace
+from umbel.common.strategy_schema import Asynchronous, Sequential
+from umbel.common.timing_schema import Exploring
+from umbel.server.base_grid import BaseGrid
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.local_grid import HostGrid, LazyGrid
 from umbel.simulation.pool_grid import PoolGrid, can_fork
 from umbel.simulation.program import Program
 from umbel.simulation.tracing import CannotBatchError, trace
+from umbel.simulation.virtual_grid import VirtualGrid
 
 # Multiply-adds of an example's convolutions, above which one client alone keeps a CPU core busy.
 _MOST_CONVOLUTION_WORK = 40_000_000
@@ -29,6 +36,8 @@ def open_grid(
     cohort, cores = experiment.strategy.cohort_size(clients), experiment.simulation.threads
     # Without forking a process starts slowly, and needs a model that can be pickled.
     processes = min(workers or (max(cores // experiment.train.threads, 1) if fork else 1), cohort)
+    if isinstance(experiment.strategy, Asynchronous):
+        processes = 1
     try:
         program = batched_program(setup, devices)
     except CannotBatchError as reason:
@@ -46,6 +55,27 @@ def open_grid(
     return stack.enter_context(
         PoolGrid(setup, places, fork, size)
     ), f"{how}, in {processes} processes"
+
+
+def on_virtual_clock(grid: LazyGrid, setup: Setup) -> BaseGrid:
+    experiment, sizes = setup.experiment, setup.problem.partition.train.sizes
+    if not experiment.counts_steps:
+        return grid
+    batch_norm = has_batch_norm(setup.model)
+
+    @cache
+    def steps_for(examples: int) -> tuple[int, int]:
+        count = training_count(experiment, examples)
+        batches, steps_per_epoch = batch_sizes(count, experiment.train, batch_norm)
+        return len(batches), steps_per_epoch
+
+    return VirtualGrid(
+        grid,
+        experiment.partition.clients,
+        Pace(experiment),
+        lambda cid: steps_for(int(sizes[cid])),
+        has_links=not isinstance(experiment.strategy, Sequential),
+    )
 
 
 def _largest_group(setup: Setup, program: Program, device: torch.device) -> int:
@@ -68,6 +98,8 @@ def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
     examples = setup.problem.data.train()
     obstacles = {
         "simulation.batched is false": not experiment.simulation.batched,
+        "asynchronous jobs run one at a time": isinstance(experiment.strategy, Asynchronous),
+        "selection needs each example's loss": isinstance(experiment.selection, Exploring),
         "the loss is your own": setup.problem.task.own_loss is not None,
         "the data set has a random transform": examples.is_random,
         "only SGD is batched": experiment.train.optimizer != "sgd",

@@ -25,7 +25,7 @@ from umbel.server.rows import METRICS_COLUMNS
 from umbel.server.run import Run
 from umbel.server.survey import settle_data, stored_encoding
 from umbel.simulation.client_setup import Setup
-from umbel.simulation.paths import open_grid
+from umbel.simulation.paths import on_virtual_clock, open_grid
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,5 +116,6 @@ def run_simulation(
         setup = Setup(run.problem.loaded(), model, run.briefing.frozen, state_folder)
         grid, path = open_grid(setup, device, workers, stack)
         log.info("Clients train %s", path)
-        server_app(run, {"runtime": "local", "path": path}, show)(grid, server_context())
+        app = server_app(run, {"runtime": "local", "path": path}, show)
+        app(on_virtual_clock(grid, setup), server_context())
     return run

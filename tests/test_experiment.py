@@ -6,7 +6,7 @@ import pytest
 import tomli_w
 from helpers import ROOT, experiment
 
-from umbel.common import InputError, schema
+from umbel.common import InputError, schema, strategy_schema
 from umbel.common.data_schema import IidPartition
 from umbel.common.experiment import load_experiment, parse_changes
 
@@ -61,7 +61,7 @@ def test_set_replaces_what_it_outdates():
     changed = load_experiment(saved, changes | {"model.name": "logistic"})
     assert (changed.train.epochs, changed.train.steps) == (None, 5)
     assert changed.partition == IidPartition(clients=3)
-    assert changed.strategy == schema.FedProx(fraction=0.5, mu=0.01)
+    assert changed.strategy == strategy_schema.FedProx(fraction=0.5, mu=0.01)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -92,7 +92,7 @@ def test_broken_toml_names_the_line(tmp_path):
 
 @pytest.mark.parametrize(("fraction", "expected"), [(0.29, 29), (0.001, 1), (1.0, 100)])
 def test_a_fraction_of_the_clients(fraction, expected):
-    assert schema.FedAvg(fraction=fraction).cohort_size(100) == expected
+    assert strategy_schema.FedAvg(fraction=fraction).cohort_size(100) == expected
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda p: p.name)

@@ -132,7 +132,7 @@ def test_clients_own_files_replace_the_experiments_source(launch, tmp_path):
 
 def test_one_file_is_shared_out_over_grpc_only_with_the_sites_permission(launch, tmp_path):
     file = write_experiment(tmp_path, {"source": save(patients(), tmp_path / "all.csv")})
-    server = launch.server(file, "--out", "grpc")
+    server = launch.server(file, "--out", "grpc", "--set", "deployment.rejoin_s=0")
     clients = [launch.client(cid, "--experiment", file) for cid in (0, 1)]
     launch.client(2).refuses("the server asks for data.source")
     for process in (*clients, server):

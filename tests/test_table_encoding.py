@@ -21,7 +21,7 @@ def opened(tmp_path):
     def open_text(content, **keys):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
         path.write_text(content)
-        return tables.open_source(path, Data(**keys))
+        return tables.open_source(path, Data(source="table.csv", **keys))
 
     return open_text
 
@@ -34,7 +34,7 @@ def report(source):
 def agreed(opened):
     def agree(*contents, **keys):
         reports = {f"site {n}": report(opened(text, **keys)) for n, text in enumerate(contents)}
-        return tables.agree(Data(**keys), reports)
+        return tables.agree(Data(source="table.csv", **keys), reports)
 
     return agree
 
@@ -78,7 +78,12 @@ def test_mismatch_names_site_and_column(agreed, other, keys, message):
 @pytest.mark.parametrize("column", [{"kind": "x"}, {"kind": "numeric", "mean": float("nan")}, 3])
 def test_malformed_report_names_the_site(column):
     with pytest.raises(InputError, match="north: its report"):
-        tables.agree(Data(), {"north": {"version": 1, "columns": {"a": column}}})
+        tables.agree(
+            Data(
+                source="table.csv",
+            ),
+            {"north": {"version": 1, "columns": {"a": column}}},
+        )
 
 
 def test_report_holds_no_identifier_text_or_other_row(opened, caplog):
@@ -90,7 +95,12 @@ def test_report_holds_no_identifier_text_or_other_row(opened, caplog):
     assert sent["columns"]["b"]["categories"] == ["u"]
     assert "mean" not in source.report(np.arange(2))["columns"]["a"]
     assert "'who' looks like an identifier" in caplog.text
-    assert tables.agree(Data(), {"site": sent})["left_out"] == ["who"]
+    assert tables.agree(
+        Data(
+            source="table.csv",
+        ),
+        {"site": sent},
+    )["left_out"] == ["who"]
 
 
 def test_row_order_changes_no_bit(opened, agreed):
@@ -133,11 +143,11 @@ def test_declared_columns(opened):
         "sex": {"categories": ["M", "f"]},
         "when": {"type": "date", "mean": 1969, "deviation": 2},
     }
-    features = tables.declared(Data(columns=columns))
+    features = tables.declared(Data(source="table.csv", columns=columns))
     inputs = opened("age,sex,when\n65,m,1970-01-01T01:00+01:00\n").inputs(features)
     assert inputs.tolist() == [[1.5, 0, 1, 0.5, 0, 1, 0, 1, 0, 1]]
     with pytest.raises(InputError, match=r"columns\.age: .* needs deviation"):
-        tables.declared(Data(columns={"age": {"mean": 1}}))
+        tables.declared(Data(source="table.csv", columns={"age": {"mean": 1}}))
 
 
 def test_wide_inputs_are_expanded_by_the_batch(opened, agreed):

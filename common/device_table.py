@@ -1,0 +1,31 @@
+"""Reading the user's table of devices into an experiment."""
+
+import math
+from pathlib import Path
+
+from umbel.common.errors import InputError, suggest
+from umbel.common.timing_schema import Device
+
+
+def read_devices(path: Path) -> list[dict[str, float]]:
+    """A row for each device. Columns of text, such as a name, are passed over."""
+    from umbel.common.table_schema import TableKeys
+    from umbel.common.tables.kinds import infer_kind
+    from umbel.common.tables.table import Table
+
+    if not path.is_file():
+        raise InputError(f"timing.devices: {path} does not exist")
+    table, columns = Table(path, TableKeys()), {}
+    for name, cells in table.columns.items():
+        if (key := name.replace(" ", "_")) in Device.model_fields:
+            columns[key] = table.numbers(name)[cells.codes].tolist()
+        elif infer_kind(table, name) == "numeric" and key not in ("cid", "id"):
+            raise InputError(
+                f"{path}: unknown column '{name}'; {suggest(key, Device.model_fields)}"
+            )
+    if "step_s" not in columns:
+        raise InputError(f"{path} needs a column step_s, with the seconds of one training step")
+    return [
+        {key: values[row] for key, values in columns.items() if not math.isnan(values[row])}
+        for row in range(len(table))
+    ]

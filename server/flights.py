@@ -1,0 +1,105 @@
+"""Jobs that stay open from one round to the next."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+from torch import Tensor
+
+from umbel.common import wire
+from umbel.common.jobs import Ticket
+from umbel.common.layout import Snapshot
+from umbel.common.storage import Tree
+from umbel.server.coordinator import Coordinator
+from umbel.server.runtime import Runtime
+from umbel.server.shelf import Shelf
+
+
+@dataclass
+class Flight:
+    cid: int
+    # The global model's version that the job started from, and that model if the server needs it.
+    version: int
+    base: Snapshot | None
+    # Kept, so that a resumed run can send the very same job.
+    parcel: wire.Parcel
+    # How many times the client has had to ask for this job again.
+    resends: int
+    sent_at: float
+    hurried_at: float | None = None
+
+
+class Flights:
+    """At most one for each client, oldest first. Only they keep earlier models alive."""
+
+    def __init__(self, runtime: Runtime, coordinator: Coordinator, clients: int) -> None:
+        self._runtime, self._coordinator = runtime, coordinator
+        self.open: dict[str, Flight] = {}
+        self.of_client: dict[int, str] = {}
+        self._is_busy = np.zeros(clients, bool)
+
+    def idle(self) -> NDArray[np.int64]:
+        """The clients that are there, and have no job."""
+        is_idle = ~self._is_busy
+        is_idle[list(self._runtime.absent())] = False
+        return np.flatnonzero(is_idle)
+
+    def launch(self, cid: int, message: Message, *, keep_base: bool, resends: int = 0) -> str:
+        base = self._coordinator.model if keep_base else None
+        parcel, now = wire.pack(message, 1), self._runtime.now()
+        flight = Flight(cid, self._coordinator.version, base, parcel, resends, now)
+        return self._add(self._runtime.send(message), flight)
+
+    def hurry(self, message_id: str) -> None:
+        if (flight := self.open[message_id]).hurried_at is None:
+            flight.hurried_at = self._runtime.now()
+            self._runtime.hurry(message_id)
+
+    def land(self, message_id: str) -> tuple[Flight, Message | None]:
+        """Close a job, with its reply if that is there."""
+        flight = self.open.pop(message_id)
+        del self.of_client[flight.cid]
+        self._is_busy[flight.cid] = False
+        if (reply := self._runtime.receive(message_id, self._runtime.now())) is None:
+            self._runtime.cancel(message_id)
+        return flight, reply
+
+    def recall(self) -> None:
+        """Free the clients at the end of a run. The jobs are still saved, in case it goes on."""
+        for message_id in self.open:
+            self._runtime.cancel(message_id)
+
+    def state(self, shelf: Shelf) -> Tree:
+        def entry(flight: Flight) -> list[object]:
+            base = flight.base and {
+                name: shelf.put(tensor)
+                for name, tensor in ({"": flight.base.weights} | flight.base.buffers).items()
+            }
+            parts = [shelf.put(part) for part in (flight.parcel.header, *flight.parcel.arrays)]
+            times = flight.sent_at, flight.hurried_at
+            return [flight.cid, flight.version, base, parts, flight.resends, *times]
+
+        return {"open": [entry(flight) for flight in self.open.values()]}
+
+    def restore(self, state: Tree, shelf: Shelf) -> None:
+        for cid, version, names, parts, resends, sent_at, hurried_at in state["open"]:
+            header, *arrays = (part for name in parts if isinstance(part := shelf.get(name), bytes))
+            tensors = {
+                key: tensor
+                for key, name in (names or {}).items()
+                if isinstance(tensor := shelf.get(name), Tensor)
+            }
+            base = Snapshot(tensors.pop(""), tensors) if tensors else None
+            parcel = wire.Parcel(1, header, arrays)
+            message = parcel.open(cid, is_reply=False)
+            self._coordinator.reopen(cid, Ticket.read(message.content))
+            if not self._runtime.is_virtual:
+                sent_at = self._runtime.now()
+            flight = Flight(cid, version, base, parcel, resends, sent_at, hurried_at)
+            self._add(self._runtime.send_again(message, sent_at, hurried_at), flight)
+
+    def _add(self, message_id: str, flight: Flight) -> str:
+        self.open[message_id], self.of_client[flight.cid] = flight, message_id
+        self._is_busy[flight.cid] = True
+        return message_id
