@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPOSE ?= $(shell docker compose version >/dev/null 2>&1 && echo docker compose || echo docker-compose)
 PACKAGES := analysis cli client common server simulation
 
-.PHONY: demo test lint proto
+.PHONY: demo test lint proto compose-demo compose-check
 
 demo: $(VENV)/installed
 	PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh
@@ -19,6 +20,13 @@ lint: $(VENV)/installed-dev .types
 
 proto: $(VENV)/installed-dev .types
 	$(BIN)/python -m grpc_tools.protoc -I .types --python_out=.types --pyi_out=.types umbel/common/wire.proto
+
+compose-demo:
+	$(PYTHON) docker/demo.py $(if $(RESTART),--restart)
+
+compose-check:
+	$(COMPOSE) -f docker/compose.yaml config --quiet
+	$(COMPOSE) -f docker/compose.yaml -f docker/compose.gpu.yaml config --quiet
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
