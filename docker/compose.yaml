@@ -88,28 +88,28 @@ services:
 
   client-0:
     <<: *member
-    command: fl-client --cid 0 --server server:8080 --certs /certs --state /state --wait 120
+    command: fl-client --cid 0 --server server:8080 --certs /certs --state /state --wait 120 --quiet
     volumes:
       - client-0-certs:/certs:ro
       - client-0-state:/state
 
   client-1:
     <<: *member
-    command: fl-client --cid 1 --server server:8080 --certs /certs --state /state --wait 120
+    command: fl-client --cid 1 --server server:8080 --certs /certs --state /state --wait 120 --quiet
     volumes:
       - client-1-certs:/certs:ro
       - client-1-state:/state
 
   client-2:
     <<: *member
-    command: fl-client --cid 2 --server server:8080 --certs /certs --state /state --wait 120
+    command: fl-client --cid 2 --server server:8080 --certs /certs --state /state --wait 120 --quiet
     volumes:
       - client-2-certs:/certs:ro
       - client-2-state:/state
 
   client-3:
     <<: *member
-    command: fl-client --cid 3 --server server:8080 --certs /certs --state /state --wait 120
+    command: fl-client --cid 3 --server server:8080 --certs /certs --state /state --wait 120 --quiet
     volumes:
       - client-3-certs:/certs:ro
       - client-3-state:/state
