@@ -65,8 +65,20 @@ class Demo:
         return list(csv.DictReader((self.folder / file).read_text().splitlines()))
 
     def start(self):
-        self._up = subprocess.Popen(self.command("up", "--no-build"), stdin=subprocess.DEVNULL)
         self._deadline = time.monotonic() + self._timeout
+        if self.engine == "docker":
+            self._launch()
+            return
+        # Podman takes a dependency for a container that must be running, and starts an ended one
+        # again for each container that names it. These starts race, so it gets one step at a time.
+        for service in ("folders", "certs"):
+            self._launch("--no-deps", service)
+            self.finish([service])
+        self._launch("--no-deps", *MEMBERS)
+
+    def _launch(self, *arguments):
+        command = self.command("up", "--no-build", *arguments)
+        self._up = subprocess.Popen(command, stdin=subprocess.DEVNULL)
 
     def wait_for(self, what, condition):
         while not condition():
@@ -84,12 +96,12 @@ class Demo:
         self.ask("restart", self.container(service))
         return len(self.rows("metrics.csv"))
 
-    def finish(self):
-        self.wait_for("end of the run", lambda: self._up.poll() is not None)
+    def finish(self, services):
+        self.wait_for("end of `up`", lambda: self._up.poll() is not None)
         if self._up.returncode:
             sys.exit(f"`up` exited with {self._up.returncode}.")
         # `up` exits with 0 whatever its containers did, and may not follow a restarted one.
-        for service in MEMBERS:
+        for service in services:
             self.wait_for(f"exit of {service}", lambda s=service: not self.state(s)["Running"])
             if status := self.state(service)["ExitCode"]:
                 sys.exit(f"{service} exited with {status}.")
@@ -125,7 +137,7 @@ def main():
     try:
         demo.start()
         restarted_at = demo.restart(CLIENTS[1]) if options.restart else None
-        demo.finish()
+        demo.finish(MEMBERS)
         seconds = time.monotonic() - began
     except KeyboardInterrupt:
         sys.exit(130)
