@@ -51,12 +51,18 @@ class TorchSet:
         names, positions = np.unique(np.asarray(values).astype(str), return_inverse=True)
         return Column(positions.astype(float), names.tolist())
 
+    def cells(self, name: str) -> list[str]:
+        raise InputError(f"{self.name} has no column '{name}' to keep")
+
     def place(self, row: int) -> str:
         return f"row {row} of {self.name}"
 
     def report(self, rows: Indices) -> Json:
         with seeded_torch(0):
-            return {"shape": list(self.read(torch.tensor([0])).shape[1:])}
+            first = self.read(torch.tensor([0]))
+        # Such as token numbers, which must not become floats when a file is predicted.
+        are_indices = first.dtype in (torch.int32, torch.int64)
+        return {"shape": list(first.shape[1:])} | ({"indices": True} if are_indices else {})
 
     def inputs(self, features: Json) -> Inputs:
         if (shape := self.report(np.arange(1))["shape"]) != features["shape"]:
@@ -68,7 +74,10 @@ class TorchSet:
         return Stream(self.read, torch.arange(len(self)), is_random=True)
 
     def write(self, rows: Indices, stem: Path) -> Path:
-        labels = torch.from_numpy(self.labels().values[rows])
+        column = self.labels()
+        labels = column.values[rows]
+        if column.names is not None:
+            labels = np.array(column.names)[labels.astype(np.int64)]
         return npz.write_arrays(stem, self.read(torch.from_numpy(rows)), labels)
 
     def read(self, rows: Tensor) -> Tensor:
@@ -128,7 +137,7 @@ def agree(settings: Data, reports: Mapping[str, Json]) -> Json:
     for site, report in others:
         if report.get("shape") != shape:
             raise InputError(f"inputs have shape {shape} at {first}, but another at {site}")
-    return {"shape": shape}
+    return {"shape": shape} | ({"indices": True} if features.get("indices") else {})
 
 
 def declared(settings: Data) -> Json:
