@@ -16,6 +16,16 @@ from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomi
 
 # Nested dicts with string keys, whose leaves are tensors, bytes or JSON values.
 Tree = dict[str, Any]
+# What JSON of the wrong form leads to. RuntimeError is for deep nesting and impossible shapes.
+_DAMAGE = (
+    safetensors.SafetensorError,
+    AttributeError,
+    KeyError,
+    OverflowError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def save_tree(path: Path, tree: Tree) -> None:
@@ -46,10 +56,11 @@ def parse_tree(data: bytes, origin: str) -> Tree:
         tensors = safetensors.torch.load(data)
         if header["crc32"] != _checksum(header["tree"], tensors):
             raise ValueError("its checksum does not match")
-        tree: Tree = _fill(json.loads(header["tree"]), tensors)
+        if not isinstance(tree := _fill(json.loads(header["tree"]), tensors), dict):
+            raise ValueError("it holds no tree")
     except InputError:
         raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         raise InputError(f"{origin} is damaged: {error}") from None
     return tree
 
@@ -84,7 +95,11 @@ def _fill(outline: dict[str, Any], tensors: Tensors) -> Any:
         return {key: _fill(value, tensors) for key, value in content.items()}
     if kind == "value":
         return content
-    return tensors[content] if kind == "tensor" else bytes(raw_bytes(tensors[content]))
+    if kind not in ("tensor", "bytes"):
+        raise ValueError(f"it has an entry of the unknown kind {kind!r}")
+    # Each is used once, or a small file could ask for any number of copies of its largest.
+    tensor = tensors.pop(content)
+    return tensor if kind == "tensor" else bytes(raw_bytes(tensor))
 
 
 def _checksum(outline: str, tensors: Tensors) -> str:
