@@ -4,7 +4,7 @@ import json
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
@@ -14,7 +14,7 @@ from umbel.common.errors import PayloadError
 from umbel.common.experiment_paths import hide_paths
 from umbel.common.flower_internals import filled
 from umbel.common.schema import Experiment
-from umbel.common.sections import parse
+from umbel.common.sections import SectionT, parse
 
 # The names that Flower's own strategies and templates use.
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
@@ -107,7 +107,7 @@ class Ticket(NamedTuple):
     @classmethod
     def read(cls, content: RecordDict) -> Self:
         numbers = record(content, UMBEL, ConfigRecord).get("ticket")
-        if not isinstance(numbers, list) or len(numbers) != len(cls._fields):
+        if not isinstance(numbers, list) or list(map(type, numbers)) != [int] * len(cls._fields):
             raise PayloadError("the job's ticket is damaged")
         return cls(*map(int, numbers))
 
@@ -135,12 +135,12 @@ class Briefing:
         return zlib.crc32(self.text.encode()) | 2**31
 
     def experiment(self) -> Experiment:
-        table = {key: value for key, value in json.loads(self.text).items() if key != "encoding"}
-        return parse(Experiment, table, "the server's experiment")
+        table = {key: value for key, value in self._table().items() if key != "encoding"}
+        return _parse_sent(Experiment, table, "the server's experiment")
 
     def encoding(self) -> Encoding | None:
-        table = json.loads(self.text).get("encoding")
-        return None if table is None else parse(Encoding, table, "the server's encoding")
+        table = self._table().get("encoding")
+        return None if table is None else _parse_sent(Encoding, table, "the server's encoding")
 
     def write(self, content: RecordDict) -> None:
         content[_BRIEFING] = ConfigRecord({"experiment": self.text})
@@ -152,3 +152,22 @@ class Briefing:
             return None
         text = record(content, _BRIEFING, ConfigRecord).get("experiment")
         return cls(str(text), record(content, _FROZEN, ArrayRecord))
+
+    def _table(self) -> dict[str, Any]:
+        try:
+            table = json.loads(self.text)
+        except (ValueError, RecursionError) as error:
+            raise PayloadError(f"the briefing is damaged: {error}") from None
+        if not isinstance(table, dict):
+            raise PayloadError("the briefing is not a table")
+        return table
+
+
+def _parse_sent(section: type[SectionT], table: object, origin: str) -> SectionT:
+    if not isinstance(table, dict):
+        raise PayloadError(f"{origin} is not a table")
+    try:
+        return parse(section, table, origin)
+    except (UnicodeError, RecursionError) as error:
+        # JSON can spell half a surrogate pair, or nest too deep, for a refusal to quote it.
+        raise PayloadError(f"{origin} is damaged: {error}") from None
