@@ -55,6 +55,12 @@ def over_bytes(data: bytes | memoryview, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(data, dtype=dtype) if len(data) else torch.empty(0, dtype=dtype)
 
 
+def check_bools(flat: Tensor) -> None:
+    """Torch's results are undefined for a bool whose byte is neither 0 nor 1."""
+    if len(flat) and flat.view(torch.uint8).max() > 1:
+        raise PayloadError("a bool is neither 0 nor 1")
+
+
 def to_array(tensor: Tensor) -> Array:
     dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
     if tensor.dtype == torch.bfloat16:
@@ -72,7 +78,12 @@ def to_tensor(array: Array) -> Tensor:
     start, column_major = (0, False) if array.stype == RAW else _read_numpy_header(array)
     if len(array.data) - start != math.prod(shape) * dtype.itemsize:
         raise PayloadError(f"{len(array.data) - start} bytes do not fill the shape {list(shape)}")
+    # With a zero in the shape no bytes bound the other sizes, and torch's strides would overflow.
+    if start == len(array.data) and math.prod(filter(None, shape)) >= 2**60:
+        raise PayloadError("impossible shape")
     flat = over_bytes(memoryview(array.data)[start:], dtype)
+    if dtype == torch.bool:
+        check_bools(flat)
     if column_major:
         return flat.view(shape[::-1]).permute(*reversed(range(len(shape))))
     return flat.view(shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from umbel.common.arrays import over_bytes, raw_bytes
+from umbel.common.arrays import check_bools, over_bytes, raw_bytes
 from umbel.common.errors import PayloadError
 
 Body = list[bytes | memoryview]
@@ -37,6 +37,8 @@ class Reader:
     def tensor(self, count: int, dtype: torch.dtype) -> Tensor:
         # Copied as bytes first, as the values need not be aligned within the payload.
         raw = over_bytes(self.take(count * dtype.itemsize), torch.uint8).clone()
+        if dtype == torch.bool:
+            check_bools(raw)
         return raw.view(dtype) if count else torch.empty(0, dtype=dtype)
 
     def finish(self) -> None:
