@@ -37,6 +37,8 @@ GRPC_OPTIONS = (
 )
 
 _GRPC_PREFIX = 5
+# Of records, arrays and values in one message. Each costs hundreds of bytes once it is unpacked.
+_MOST_ENTRIES = 2**17
 # Each array's name, type, shape, format and length.
 _Outline = tuple[tuple[str, str, tuple[int, ...], str, int], ...]
 Record = ArrayRecord | ConfigRecord | MetricRecord
@@ -199,6 +201,9 @@ def _rebuild(
 ) -> Message:
     try:
         header = pb.Header.FromString(raw_header)
+        # An entry takes at least two bytes, so a header of the usual size needs no counting.
+        if len(raw_header) > 2 * _MOST_ENTRIES:
+            _check_entry_count(header)
         metadata = Metadata(
             run_id=RUN_ID,
             message_id="" if is_reply else str(message_id),
@@ -220,6 +225,12 @@ def _rebuild(
     except (DecodeError, TypeError, ValueError) as error:
         raise PayloadError(f"damaged message: {error}") from None
     return message
+
+
+def _check_entry_count(header: pb.Header) -> None:
+    room = _MOST_ENTRIES - len(header.records)
+    if room < 0 or sum(len(entry.arrays) + len(entry.values) for entry in header.records) > room:
+        raise ValueError(f"it has more than {_MOST_ENTRIES} entries")
 
 
 def _read_record(entry: pb.Record, read: Callable[[int], bytes]) -> Record:
