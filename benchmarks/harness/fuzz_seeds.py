@@ -1,0 +1,105 @@
+"""Two real rounds of a tiny model under each technique, as the fuzzer's starting points."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from torch import nn
+
+from umbel.client.link import Link
+from umbel.common import jobs
+from umbel.common.arrays import to_record
+from umbel.common.compression_schema import SubFedAvg
+from umbel.common.data.encoding import Encoding, Target
+from umbel.common.experiment import load_experiment
+from umbel.common.layout import Layout, Snapshot
+from umbel.common.masks import masked, prunable
+from umbel.common.storage import Tree
+from umbel.server.aggregation import build_aggregator
+from umbel.server.coordinator import Coordinator
+from umbel.server.recipe import Recipe
+
+_CODECS = [
+    {"codec": "fp16"},
+    {"codec": "bf16"},
+    {"codec": "qsgd", "bits": 3, "bucket": 16},
+    {"codec": "qsgd", "bits": 13, "norm": "l2"},
+    {"codec": "lattice"},
+    {"codec": "lattice", "rotate": True},
+    {"codec": "topk", "keep": 0.2},
+    {"codec": "topk", "keep": 0.2, "bits": 1, "bucket": 4},
+    {"codec": "topk", "keep": 0.1, "bits": 4},
+]
+_FEDDIP, _SUB_FEDAVG = {"method": "feddip", "interval": 1}, {"method": "sub-fedavg"}
+_SETTINGS = [
+    {},
+    {"strategy": {"name": "fedadam"}},
+    *({"compression": {"up": codec, "down": codec}} for codec in _CODECS),
+    {"pruning": _FEDDIP},
+    {"pruning": _FEDDIP, "compression": {"up": _CODECS[8], "down": _CODECS[2]}},
+    {"pruning": _SUB_FEDAVG},
+    {"pruning": _SUB_FEDAVG, "compression": {"up": _CODECS[5], "down": _CODECS[4]}},
+]
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Both ends as they were just before they read a job and its reply."""
+
+    number: int
+    coordinator: Coordinator
+    link: Link
+    state: Tree
+    job: RecordDict
+    reply: RecordDict
+
+
+def scenes() -> list[Scene]:
+    torch.manual_seed(0)
+    found = [scene for settings in _SETTINGS for scene in _two_rounds(settings, 0.01)]
+    # When nothing changes, top-k sends no positions, and its inner codecs get no values.
+    for codec in _CODECS[-3:]:
+        found += _two_rounds({"compression": {"up": codec}}, 0.0)[:1]
+    return found
+
+
+def _model() -> nn.Module:
+    model = nn.Sequential(nn.Linear(9, 7), nn.BatchNorm1d(7), nn.Linear(7, 3))
+    model[2].bias.requires_grad_(False)
+    model.register_buffer("flags", torch.tensor([True, False, True]))
+    model.register_buffer("scales", torch.ones(2, dtype=torch.bfloat16))
+    return model
+
+
+def _two_rounds(settings: dict[str, Any], change: float) -> list[Scene]:
+    experiment, model = load_experiment(settings, {"train.epochs": 2}), _model()
+    layout, tensors = Layout.of_module(model), model.state_dict()
+    first, frozen = layout.snapshot(tensors), {name: tensors[name] for name in layout.frozen}
+    encoding = Encoding(kind="npz", target=Target(classes=list("abc")), features={"shape": [9]})
+    briefing = jobs.Briefing.of(experiment, encoding, to_record(frozen))
+    server = Coordinator(Recipe.of(experiment), layout, first, run_id=1, briefing=briefing)
+    link, state, found = Link(layout, experiment.compression.up, first.weights), {}, []
+    for number in (1, 2):
+        job = server.job(0, ConfigRecord({jobs.ROUND: number}), full=number == 1)
+        download = link.receive(job, state)
+        weights = download.model.weights + change * torch.randn(layout.size)
+        trained = Snapshot(masked(weights, download.mask), download.model.buffers)
+        metrics = MetricRecord({jobs.EXAMPLES: 20, jobs.TRAIN_LOSS: 0.5, "tally": [1.0, 2.0]})
+        reply, sent = RecordDict({jobs.METRICS: metrics}), {}
+        jobs.receipt(reply).update({jobs.DURATION: 0.1, jobs.SAVED: 1})
+        if download.is_packed:
+            mask = None
+            if isinstance(experiment.pruning, SubFedAvg):
+                mask = ~prunable(layout) | (torch.arange(layout.size) % 5 >= number)
+            sent = link.send(reply, download, trained, number, new_mask=mask)
+        else:
+            reply[jobs.ARRAYS] = to_record(layout.tensors(trained))
+        found.append(Scene(number, copy.deepcopy(server), link, state, job, reply))
+        aggregator = build_aggregator(experiment.strategy)
+        aggregator.add(update := server.read_update(number, 0, reply, 20))
+        server.accept(0, reply, update)
+        server.apply(number, aggregator)
+        state = download.state | sent
+    return found
