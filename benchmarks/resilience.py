@@ -48,7 +48,7 @@ def load(clients: int, size: int, rounds: int, processes: int = 2) -> Load:
 
 
 def crowd() -> str:
-    found = load(500, 800_000, 20)
+    found = load(500, 800_000, 20, processes=4)
     early, late = max(found.by_round[1:5]), max(found.by_round[-4:])
     return (
         f"500 clients, a 0.8 MB model, 20 rounds of {found.round_s:.2f} s, no update lost; the "

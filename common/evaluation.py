@@ -76,7 +76,7 @@ def pooled_figures(tallies: Mapping[str, Sequence[float]]) -> dict[str, float]:
         case {"totals": totals, "hits": hits} if any(totals) and len(hits) == len(totals):
             recalls = [hit / total for hit, total in zip(hits, totals, strict=True) if total]
             return {"balanced_accuracy": sum(recalls) / len(recalls)}
-        case {"sums": [count, total, squares, errors]} if count and errors >= 0:
+        case {"sums": [count, total, squares, errors]} if count > 0 and errors >= 0:
             spread = squares - total * total / count
             r2 = {"r2": 1 - errors / spread} if spread > 1e-14 * squares else {}
             return {"rmse": math.sqrt(errors / count), **r2}

@@ -40,7 +40,7 @@ def apply_changes(table: Table, changes: Table) -> None:
         changes,
         key=lambda key: not key.endswith((".name", ".scheme", ".codec", ".method", ".speeds")),
     ):
-        _change(table, key, changes[key])
+        _change(table, key, copy.deepcopy(changes[key]))
 
 
 def parse_changes(assignments: Iterable[str]) -> Table:

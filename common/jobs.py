@@ -1,6 +1,7 @@
 """What Umbel adds to a Flower message. A stock ClientApp ignores all of it."""
 
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -80,6 +81,8 @@ def name_of_only(content: RecordDict, kind: type[RecordT]) -> str:
 def number(values: Mapping[str, object], key: str, default: float | None = None) -> float:
     if isinstance(found := values.get(key, default), bool) or not isinstance(found, int | float):
         raise PayloadError(f"the message has no number '{key}'")
+    if not math.isfinite(found):
+        raise PayloadError(f"'{key}' is {found}")
     return found
 
 

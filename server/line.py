@@ -13,6 +13,9 @@ from umbel.common import wire_pb2 as pb
 from umbel.common.errors import PayloadError
 from umbel.server.gate import Caller, Stream
 
+# Parsing takes many times a header's size. A data report is the largest honest one.
+_MOST_HEADER_BYTES = 2**25
+
 
 @dataclass
 class Errand:
@@ -111,4 +114,6 @@ class Line:
             raise PayloadError(
                 f"its reply of {start.size:,} bytes is over the limit of {errand.most:,}"
             )
+        if start.header_size > _MOST_HEADER_BYTES:
+            raise PayloadError(f"its reply has a header of {start.header_size:,} bytes")
         return True

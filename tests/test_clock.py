@@ -54,8 +54,8 @@ def test_a_round_takes_its_slowest_clients_steps_and_bytes(tmp_path):
 
 def test_compression_buys_time():
     link = {"timing": {"up_mbps": 0.01, "down_mbps": 0.01}, "model.hidden": [200]}
-    dense, small = (run_small(link | c).metrics.virtual_time[2] for c in ({}, both_ways("qsgd")))
-    assert dense / small == pytest.approx(3.8, abs=0.2)
+    dense, small = (run_small(link | c).metrics.virtual_time for c in ({}, both_ways("qsgd")))
+    assert dense.diff()[2] / small.diff()[2] == pytest.approx(3.8, abs=0.2)
 
 
 @pytest.mark.parametrize("batched", [False, True])

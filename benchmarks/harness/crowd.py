@@ -33,6 +33,8 @@ def join(address: str, first: str, last: str) -> None:
 
     from umbel.client import connect
 
+    # Hundreds of threads that each asked for the interpreter every 5 ms would do nothing else.
+    sys.setswitchinterval(1.0)
     app = ClientApp()
 
     @app.train()

@@ -99,7 +99,7 @@ def _two_rounds(settings: dict[str, Any], change: float) -> list[Scene]:
         found.append(Scene(number, copy.deepcopy(server), link, state, job, reply))
         aggregator = build_aggregator(experiment.strategy)
         aggregator.add(update := server.read_update(number, 0, reply, 20))
-        server.accept(0, reply, update)
+        server.accept(0, bool(jobs.receipt(reply).get(jobs.SAVED)), update.new_mask)
         server.apply(number, aggregator)
         state = download.state | sent
     return found
