@@ -25,7 +25,7 @@ simulation.batched = false
 """
 
 
-def _command(module: str, *arguments: object) -> list[str]:
+def command(module: str, *arguments: object) -> list[str]:
     code = f"from umbel.cli.{module} import app; app()"
     return [sys.executable, "-c", code, *map(str, arguments), "--device", "cpu"]
 
@@ -37,9 +37,9 @@ def run(kills: int, seed: int, folder: Path) -> str:
     def start(who: int | str, out: Path) -> Child:
         if who == "server":
             arguments = (file, "--out", out, "--resume", "--address", address)
-            return stack.enter_context(Child(_command("flower_server", *arguments)))
+            return stack.enter_context(Child(command("flower_server", *arguments)))
         arguments = ("--cid", who, "--server", address, "--state", folder / "state", "--quiet")
-        return stack.enter_context(Child(_command("fl_client", *arguments)))
+        return stack.enter_context(Child(command("fl_client", *arguments)))
 
     everyone, victims = ["server", *range(CLIENTS)], Counter[bool]()
     with ExitStack() as stack:
