@@ -9,7 +9,6 @@ from pathlib import Path
 from flwr.app import Context, UserConfig
 from flwr.clientapp import ClientApp
 
-from umbel.client.control import CancelledError, Control
 from umbel.client.desk import Desk
 from umbel.client.dialler import Dialler
 from umbel.client.hosting import client_context, failure_reply
@@ -17,6 +16,7 @@ from umbel.common import wire
 from umbel.common.address import DEFAULT_ADDRESS, parse_address
 from umbel.common.credentials import Credentials, client_name
 from umbel.common.errors import InputError, PayloadError, RunError, one_line
+from umbel.common.training.control import CancelledError, Control
 
 log = logging.getLogger(__name__)
 

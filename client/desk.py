@@ -3,9 +3,9 @@
 import queue
 import threading
 
-from umbel.client.control import Control
 from umbel.common import wire
 from umbel.common import wire_pb2 as pb
+from umbel.common.training.control import Control
 
 Outbox = queue.SimpleQueue[wire.Parcel | None]
 

@@ -1,7 +1,5 @@
 """The client's end of compression and masks: following the global model, and packing updates."""
 
-from dataclasses import dataclass
-
 import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
@@ -16,16 +14,7 @@ from umbel.common.layout import Layout, Snapshot, check_entries
 from umbel.common.masks import Mask, kept_values, masked, spread
 from umbel.common.packed import Kind, Mode, Piece, Replica
 from umbel.common.storage import Tree
-
-
-@dataclass(frozen=True)
-class Download:
-    model: Snapshot
-    # The global mask, or the client's own. The model is already zero outside it.
-    mask: Mask
-    is_packed: bool
-    # The client's state, with what it must remember of this download.
-    state: Tree
+from umbel.common.training.job import Download
 
 
 class Link:

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from flwr.app import RecordDict
 
-from umbel.client.control import Control
 from umbel.client.permissions import Permissions
 from umbel.client.state import StateStore
 from umbel.client.worker import Worker
@@ -24,6 +23,7 @@ from umbel.common.errors import InputError, PayloadError, SiteDataError
 from umbel.common.jobs import Briefing, OutOfDateError, Ticket
 from umbel.common.models import build_model, find_factory
 from umbel.common.problem import Problem
+from umbel.common.training.control import Control
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,6 @@ from umbel.common.masks import Mask, prunable_names
 _LAST_STEP = 0.05
 
 
-def training_count(examples: int, settings: schema.SubFedAvg) -> int:
-    """How many of a client's rows it trains on. The rest validate its masks."""
-    return max(1, examples - max(1, int(examples * settings.validation)))
-
-
 def candidate(layout: Layout, weights: Tensor, mask: Tensor, share: float) -> Tensor:
     """The mask without the smallest `share` of what survives in each tensor."""
     result = mask.clone()

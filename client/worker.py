@@ -10,13 +10,8 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import nn
 
 from umbel.client import quafl, sub_fedavg
-from umbel.client.batches import has_batch_norm, plan_batches, training_count
-from umbel.client.control import Control
-from umbel.client.job import Job, Trained
-from umbel.client.link import Download, Link
-from umbel.client.schedules import round_rates
+from umbel.client.link import Link
 from umbel.client.state import StateStore
-from umbel.client.training import Trainer
 from umbel.common import jobs, wire
 from umbel.common.arrays import to_record, to_tensors
 from umbel.common.augmentation import draw_moves
@@ -31,6 +26,11 @@ from umbel.common.masks import Mask, masked
 from umbel.common.pace import Pace
 from umbel.common.problem import Problem
 from umbel.common.randomness import derive, stream
+from umbel.common.training.batches import has_batch_norm, plan_batches, training_count
+from umbel.common.training.control import Control
+from umbel.common.training.job import Download, Job, Trained
+from umbel.common.training.schedules import round_rates
+from umbel.common.training.trainer import Trainer
 
 
 class Worker:

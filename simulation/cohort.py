@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from umbel.client.job import Job, Trained
 from umbel.common import schema
 from umbel.common.arrays import Tensors
 from umbel.common.augmentation import moved
@@ -18,6 +17,7 @@ from umbel.common.examples import Examples
 from umbel.common.layout import Layout
 from umbel.common.storage import Tree
 from umbel.common.task import Task
+from umbel.common.training.job import Job, Trained
 from umbel.simulation import dense_head
 from umbel.simulation.delayed_linear import DelayedLinear
 from umbel.simulation.group_mean import group_mean

@@ -8,13 +8,13 @@ import torch
 from flwr.app import ArrayRecord, MessageType, RecordDict
 
 from umbel.client.app import client_app
-from umbel.client.job import Job, Trained
 from umbel.client.worker import Worker
 from umbel.common import jobs, wire
 from umbel.common import strategy_schema as schema
 from umbel.common.arrays import to_record
 from umbel.common.devices import has_room, threads
 from umbel.common.errors import PayloadError, RunError
+from umbel.common.training.job import Job, Trained
 from umbel.simulation.allocator import keep_freed_memory
 from umbel.simulation.cohort import Cohort
 from umbel.simulation.host import Errand, Host

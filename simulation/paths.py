@@ -6,13 +6,13 @@ from functools import cache
 
 import torch
 
-from umbel.client.batches import batch_sizes, has_batch_norm, training_count
 from umbel.common import schema
 from umbel.common.devices import CPU, resolve_devices
 from umbel.common.layout import Layout
 from umbel.common.pace import Pace
 from umbel.common.strategy_schema import Asynchronous, Sequential
 from umbel.common.timing_schema import Exploring
+from umbel.common.training.batches import batch_sizes, has_batch_norm, training_count
 from umbel.server.base_grid import BaseGrid
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.local_grid import HostGrid, LazyGrid

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from umbel.client.gradients import norm_gradient
-from umbel.client.job import Job
 from umbel.common import schema
 from umbel.common.arrays import Tensors
 from umbel.common.compression_schema import FedDip
 from umbel.common.layout import Layout
 from umbel.common.masks import prunable_names
+from umbel.common.training.gradients import norm_gradient
+from umbel.common.training.job import Job
 
 # A gradient, or a linear layer's output gradient and input, whose product it is.
 Gradient = Tensor | tuple[Tensor, Tensor]

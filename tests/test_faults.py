@@ -36,13 +36,13 @@ from test_run import STATEFUL
 
 from umbel.client import connect
 from umbel.client.app import client_app
-from umbel.client.control import Control
 from umbel.client.site import Site
 from umbel.client.state import FolderStore
 from umbel.common import InputError, storage, wire
 from umbel.common.arrays import to_record, to_tensors
 from umbel.common.devices import CPU
 from umbel.common.run_plan import RunPlan
+from umbel.common.training.control import Control
 from umbel.server import FedAdam, FedAvg, GrpcGrid
 from umbel.server.app import prepare_run
 

@@ -3,12 +3,12 @@ import torch
 from helpers import experiment, rows, run_small, same_bits, trained
 
 from umbel.client import sub_fedavg
-from umbel.client.gradients import norm_gradient, penalised, straight_through
 from umbel.common import InputError, codecs, models
 from umbel.common import compression_schema as schema
 from umbel.common.errors import PayloadError
 from umbel.common.layout import Layout
 from umbel.common.masks import prunable, prunable_names
+from umbel.common.training.gradients import norm_gradient, penalised, straight_through
 from umbel.server import feddip
 from umbel.server.aggregation import Mean, Update
 from umbel.server.own_masks import OwnMasks

@@ -4,8 +4,8 @@ import pytest
 import torch
 from helpers import experiment
 
-from umbel.client.schedules import Plateau, round_rates
 from umbel.common.durations import to_steps
+from umbel.common.training.schedules import Plateau, round_rates
 
 
 def rates(steps, round_number=1, **schedule):

@@ -5,16 +5,15 @@ import torch
 from helpers import TEN_CLASSES, built_in, experiment, run_small, same_bits, trained
 from torch import nn
 
-from umbel.client.batches import plan_batches
-from umbel.client.control import CancelledError, Control
-from umbel.client.gradients import clipped, proximal
-from umbel.client.job import Job
-from umbel.client.link import Download
-from umbel.client.training import Trainer
 from umbel.common import InputError, schema
 from umbel.common.devices import CPU, resolve_devices
 from umbel.common.layout import Layout
 from umbel.common.models import build_model, mlp
+from umbel.common.training.batches import plan_batches
+from umbel.common.training.control import CancelledError, Control
+from umbel.common.training.gradients import clipped, proximal
+from umbel.common.training.job import Download, Job
+from umbel.common.training.trainer import Trainer
 
 EXAMPLES = built_in("digits").train().subset(torch.arange(50))
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from harness.task import Task, Weights, save_weights
 from harness.workloads import Workload
-from umbel.client.batches import plan_batches
 from umbel.common.data.data_set import DataSet
 from umbel.common.data.loading import load_data
 from umbel.common.data_schema import Data
@@ -21,6 +20,7 @@ from umbel.common.experiment import load_experiment
 from umbel.common.models import build_model, find_factory
 from umbel.common.partition import Partition
 from umbel.common.randomness import stream
+from umbel.common.training.batches import plan_batches
 from umbel.server.selection import uniform
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from umbel.client import sub_fedavg
 from umbel.common import schema
 from umbel.common.compression_schema import SubFedAvg
 
@@ -27,9 +26,9 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def training_count(experiment: schema.Experiment, examples: int) -> int:
-    """How many of a client's rows it trains on."""
+    """How many of a client's rows it trains on. The rest are for validation."""
     if isinstance(experiment.pruning, SubFedAvg):
-        return sub_fedavg.training_count(examples, experiment.pruning)
+        return max(1, examples - max(1, int(examples * experiment.pruning.validation)))
     return examples
 
 

@@ -4,12 +4,22 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from umbel.client.batches import BatchPlan
-from umbel.client.link import Download
 from umbel.common.arrays import Tensors
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Snapshot
+from umbel.common.masks import Mask
 from umbel.common.storage import Tree
+from umbel.common.training.batches import BatchPlan
+
+
+@dataclass(frozen=True)
+class Download:
+    model: Snapshot
+    # The global mask, or the client's own. The model is already zero outside it.
+    mask: Mask
+    is_packed: bool
+    # The client's state, with what it must remember of this download.
+    state: Tree
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,6 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
-from umbel.client import gradients
-from umbel.client.control import Control
-from umbel.client.gradients import GradientRule
-from umbel.client.job import Job, Trained
-from umbel.client.optimizers import build_optimizer, optimizer_state
-from umbel.client.schedules import Plateau
 from umbel.common import schema
 from umbel.common.arrays import Tensors
 from umbel.common.augmentation import moved
@@ -25,6 +19,12 @@ from umbel.common.randomness import seeded_torch
 from umbel.common.storage import Tree
 from umbel.common.task import Task
 from umbel.common.timing_schema import Exploring
+from umbel.common.training import gradients
+from umbel.common.training.control import Control
+from umbel.common.training.gradients import GradientRule
+from umbel.common.training.job import Job, Trained
+from umbel.common.training.optimizers import build_optimizer, optimizer_state
+from umbel.common.training.schedules import Plateau
 
 
 def steps(
