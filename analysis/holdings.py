@@ -12,7 +12,9 @@ _MOST_CLIENTS, _MOST_CLASSES = 40, 12
 def holdings_table(problem: Problem) -> str:
     data, partition = problem.data, problem.partition
     names = data.encoding.target.classes or [f"range {n + 1}" for n in range(RANGES)]
-    holdings = partition.train.holdings(classes_of(data)[0], len(names))
+    if ((labels := classes_of(data)[0]) < 0).any():
+        names, labels = [*names, "no label"], np.where(labels < 0, len(names), labels)
+    holdings = partition.train.holdings(labels, len(names))
     sizes, held_out = partition.train.sizes, partition.test.sizes
 
     def cells(counts: np.ndarray) -> list[str]:

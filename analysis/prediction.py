@@ -31,10 +31,11 @@ _MOST_PROBABILITIES = 20
 class Prediction:
     def __init__(self, run: TrainedRun, path: Path, keep: Sequence[str], device: str) -> None:
         """`keep` names columns to copy into the result."""
-        encoding, kind = run.encoding, kind_of(path)
+        settings = reading_keys(run.experiment.data)
+        encoding, kind = run.encoding, kind_of(path, settings)
         if kind != encoding.kind and (kind != "npz" or encoding.kind == "table"):
             raise InputError(f"{path} is of the kind {kind}, but the run's data is {encoding.kind}")
-        source = format_of(kind).open_source(path, reading_keys(run.experiment.data))
+        source = format_of(kind).open_source(path, settings)
         if not len(source):
             raise InputError(f"{path} holds nothing to predict")
         self._source, self._task = source, Task(encoding.target)

@@ -36,6 +36,8 @@ def write_site_files(problem: Problem, holding: Holding | None, folder: Path) ->
     """Files of the source's own kind if there is a `holding`, and else .npz arrays."""
     experiment, data = problem.experiment, problem.data
     classes = data.encoding.target.classes
+    if len(problem.partition.labelled):
+        raise InputError("--write cannot set labelled rows aside; leave out [semi_supervised]")
     if holding:
         source = Path(experiment.data.source)
         if holding.kind == "images" and folder.resolve().is_relative_to(source):

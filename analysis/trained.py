@@ -1,6 +1,7 @@
 """A run's trained model, with what is needed to apply it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +11,8 @@ from umbel.common.data.data_set import DataSet
 from umbel.common.data.encoding import Encoding
 from umbel.common.errors import InputError
 from umbel.common.experiment import Table, load_experiment
+from umbel.common.layout import Layout
+from umbel.common.local_layers import layout_of
 from umbel.common.models import build_model, find_factory
 from umbel.common.run_plan import EXPERIMENT_FILE, code_folder_of, passed_to
 from umbel.common.schema import Experiment
@@ -22,8 +25,13 @@ class TrainedRun:
     encoding: Encoding
     model: nn.Module
 
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.experiment, self.model)
+
     @classmethod
-    def load(cls, folder: Path, changes: Table) -> Self:
+    def load(cls, folder: Path, changes: Table, weights: Path | None = None) -> Self:
+        """`weights` is a file to use in place of the run's global model."""
         if not (file := folder / EXPERIMENT_FILE).is_file():
             raise InputError(f"{folder} is not a run folder: it has no {EXPERIMENT_FILE}")
         if not (folder / "model.safetensors").is_file():
@@ -35,5 +43,5 @@ class TrainedRun:
         experiment = load_experiment(file, changes)
         factory = find_factory(experiment.model, code_folder_of(file), pretrained=False)
         model = build_model(factory, experiment, DataSet.of_sites(encoding, 1, {}, None))
-        load_weights(model, folder, "the run's model")
+        load_weights(model, weights or folder, "--weights" if weights else "the run's model")
         return cls(experiment, encoding, model)

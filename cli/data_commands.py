@@ -104,6 +104,9 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the result.")
     ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use these, such as a personal model.")
+    ] = None,
     changes: frame.Changes = None,
     device: frame.Device = "auto",
 ) -> None:
@@ -116,7 +119,7 @@ def predict(
         from umbel.analysis.trained import TrainedRun
         from umbel.common.experiment import parse_changes
 
-        trained = TrainedRun.load(run, parse_changes(changes or []))
+        trained = TrainedRun.load(run, parse_changes(changes or []), weights)
         prediction = Prediction(trained, data, keep or [], device)
         prediction.write(text := io.StringIO())
         if out is None:

@@ -36,6 +36,10 @@ def fl_client(
         Path | None,
         typer.Option(metavar="DIR", help="Where to keep state. By default ~/.local/state/umbel."),
     ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save this client's personal model at each evaluation."),
+    ] = None,
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for an absent server.")
     ] = 3600,
@@ -50,6 +54,8 @@ def fl_client(
         parse_address(server, insecure=insecure, certs=certs)
         if data is not None and not is_code(data) and not os.path.exists(data):  # noqa: PTH110
             raise InputError(f"--data {data} does not exist")
+        if save is not None:
+            check_writable(save.parent, "--save: the folder")
         if state is not None:
             check_writable(state, "--state")
 
@@ -68,7 +74,7 @@ def fl_client(
 
         store = FolderStore(state or default_state_folder())
         code_folder = experiment.parent if experiment else Path()
-        site = Site(resolve_devices(device), store, own, code_folder, data=data)
+        site = Site(resolve_devices(device), store, own, code_folder, data=data, save=save)
         client = client_app(site.worker, site.survey)
         connect(
             client, cid, server, certs=certs, insecure=insecure, wait_s=wait, cancelled=site.control

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import data_commands, deployment_commands, frame
+from umbel.cli import analysis_commands, data_commands, deployment_commands, frame
 from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
@@ -73,3 +73,4 @@ app.command()(data_commands.partition)
 app.command()(data_commands.predict)
 app.command()(deployment_commands.certs)
 app.command()(deployment_commands.health)
+app.command()(analysis_commands.diversity)

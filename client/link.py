@@ -1,5 +1,7 @@
 """The client's end of compression and masks: following the global model, and packing updates."""
 
+from dataclasses import replace
+
 import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
@@ -23,12 +25,16 @@ class Link:
         self._layout, self._upload = layout, upload
         self._initial = torch.zeros(layout.size, dtype=layout.dtype) if initial is None else initial
 
-    def receive(self, content: RecordDict, state: Tree) -> Download:
+    def receive(
+        self, content: RecordDict, state: Tree, ticket: jobs.Ticket | None = None
+    ) -> Download:
         if packed.PACKED not in content:
             record = jobs.record(content, jobs.ARRAYS, ArrayRecord)
-            return Download(read_once(record, self, lambda: self._read(record)), None, False, state)
+            return Download(
+                read_once(record, self, lambda: self._read(record)), None, False, state, ticket
+            )
         try:
-            return self._follow(content, dict(state))
+            return replace(self._follow(content, dict(state)), ticket=ticket)
         except UndecodableError:
             raise
         except PayloadError as error:

@@ -9,7 +9,17 @@ from umbel.common.own_code import is_code
 from umbel.common.schema import Experiment
 
 # These decide which columns' values a report holds.
-_REVEALING = ("label", "task", "classes", "drop", "header", "sheet", "categorical", "sequence")
+_REVEALING = (
+    "label",
+    "task",
+    "classes",
+    "drop",
+    "header",
+    "sheet",
+    "categorical",
+    "sequence",
+    "modalities",
+)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Site:
         code_folder: Path = Path(),
         option: str = "--experiment",
         data: str | None = None,
+        save: Path | None = None,
     ) -> None:
         """`own` is the site's copy of the experiment, which permits the code and paths it names.
 
@@ -45,6 +46,7 @@ class Site:
         self.control = Control()
         self._devices, self._store, self._code_folder = devices, store, code_folder
         self._permissions, self._data = Permissions(own, option), data
+        self._save = save
         self._surveyed: tuple[Data, Holding] | None = None
         self._briefed: tuple[int, Worker] | None = None
 
@@ -103,7 +105,12 @@ class Site:
             experiment.model.name,
             ", ".join(map(str, self._devices)),
         )
-        return Worker(problem, model, self._devices, self._store, self.control)
+        worker = Worker(problem, model, self._devices, self._store, self.control)
+        if (save := self._save) is not None:
+            worker.save_to = lambda cid: save
+            if not problem.is_scored_by_clients:
+                log.warning("No model will be saved, as this run does not evaluate on clients")
+        return worker
 
     def _own_file(self, cid: int) -> str | None:
         listed = (own.data.sites if (own := self._permissions.own) else None) or []

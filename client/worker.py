@@ -1,8 +1,10 @@
 """Does the jobs of one experiment: prepare, train, finish, and evaluate."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -11,26 +13,26 @@ from torch import nn
 
 from umbel.client import quafl, sub_fedavg
 from umbel.client.link import Link
+from umbel.client.personal import adapt, save_model
 from umbel.client.state import StateStore
 from umbel.common import jobs, wire
-from umbel.common.arrays import to_record, to_tensors
-from umbel.common.augmentation import draw_moves
+from umbel.common.arrays import Tensors, to_record, to_tensors
 from umbel.common.compression_schema import SubFedAvg
 from umbel.common.devices import has_room, threads
 from umbel.common.evaluation import Score, evaluate
 from umbel.common.examples import Examples
 from umbel.common.flower_internals import filled
 from umbel.common.jobs import Ticket
-from umbel.common.layout import Layout, Snapshot, check_entries, copy_into
+from umbel.common.layout import Snapshot, check_entries, copy_into
 from umbel.common.masks import Mask, masked
 from umbel.common.pace import Pace
 from umbel.common.problem import Problem
-from umbel.common.randomness import derive, stream
-from umbel.common.training.batches import has_batch_norm, plan_batches, training_count
+from umbel.common.randomness import derive
+from umbel.common.training.batches import has_batch_norm
 from umbel.common.training.control import Control
 from umbel.common.training.job import Download, Job, Trained
-from umbel.common.training.schedules import round_rates
-from umbel.common.training.trainer import Trainer
+from umbel.common.training.planning import plan_job
+from umbel.common.training.trainer import LOCAL, Trainer
 
 
 class Worker:
@@ -46,7 +48,10 @@ class Worker:
     ) -> None:
         self.problem, self.model = problem, model
         self.experiment = experiment = problem.experiment
-        self.layout = Layout.of_module(model)
+        self.layout = problem.layout(model)
+        # Where each client's personal model is saved whenever it is scored.
+        self.save_to: Callable[[int], Path] | None = None
+        self._first_local: Tensors = {}
         initial = self.layout.snapshot(model.state_dict()).weights.cpu()
         self._link = Link(self.layout, experiment.compression.up, initial)
         self._trainer = Trainer(experiment, problem.task, model, devices, control)
@@ -63,6 +68,7 @@ class Worker:
         frozen = to_tensors(record)
         check_entries(frozen, self.layout.frozen)
         copy_into(self.model, frozen)
+        self._first_local = {name: frozen[name] for name in self.layout.local}
 
     def run(self, cid: int, content: RecordDict) -> RecordDict:
         """Do all three steps of a training job."""
@@ -80,49 +86,25 @@ class Worker:
         return reply
 
     def prepare(self, cid: int, content: RecordDict) -> Job:
-        experiment, ticket = self.experiment, Ticket.read(content)
-        config = jobs.record(content, jobs.CONFIG, ConfigRecord)
+        config = dict(jobs.record(content, jobs.CONFIG, ConfigRecord).items())
         position = jobs.position(config, cid)
         if (self._rehearsal or not self._control) and self._pace.drops_out(position):
             raise jobs.DroppedOutError
-        rows = self.problem.partition.train[cid]
-        rows = rows[: training_count(experiment, len(rows))]
-        rng = stream(experiment.seed, "batches", *position)
-        plan = plan_batches(len(rows), experiment.train, rng, batch_norm=self.has_batch_norm)
-        rates = round_rates(experiment, position[0], len(plan.sizes), plan.steps_per_epoch)
-        told, download = dict(config.items()), self._receive(cid, content)
-        if jobs.RATE_FACTOR in told:
-            factor = jobs.number(told, jobs.RATE_FACTOR)
-            rates = [rate * factor for rate in rates]
-        moves = step_ends = own_start = None
-        if kinds := experiment.train.augment:
-            moves = draw_moves(len(plan.order), kinds, self.problem.data.input_shape, rng)
+        download = self._receive(cid, content)
+        job = plan_job(self.problem, cid, config, download, self.has_batch_norm)
+        if jobs.STEP_LIMIT in config:
+            job = replace(job, step_limit=int(jobs.number(config, jobs.STEP_LIMIT)))
         if self._rehearsal:
-            ends = self._pace.step_ends(position, len(plan.sizes), plan.steps_per_epoch)
-            step_ends = (ends * self._rehearsal).tolist()
-        if jobs.MIX in told:
-            share = jobs.number(told, jobs.MIX)
-            own_start = quafl.mixed_start(download.model, download.state, share)
-        return Job(
-            cid=cid,
-            ticket=ticket,
-            download=download,
-            rows=rows,
-            plan=plan,
-            rates=rates,
-            mu=jobs.number(told, jobs.MU, default=0.0),
-            penalty=jobs.number(told, jobs.PENALTY, default=0.0),
-            regrow=bool(told.get(jobs.REGROW)),
-            seed=derive(experiment.seed, "dropout", *position),
-            moves=moves,
-            step_limit=int(jobs.number(told, jobs.STEP_LIMIT)) if jobs.STEP_LIMIT in told else None,
-            step_ends=step_ends,
-            is_held=bool(told.get(jobs.HELD)),
-            progress=jobs.number(told, jobs.PROGRESS, default=1.0),
-            own_start=own_start,
-        )
+            ends = self._pace.step_ends(position, len(job.plan.sizes), job.plan.steps_per_epoch)
+            job = replace(job, step_ends=(ends * self._rehearsal).tolist())
+        if jobs.MIX in config:
+            start = quafl.mixed_start(download.model, download.state, jobs.number(config, jobs.MIX))
+            progress = jobs.number(config, jobs.PROGRESS, default=1.0)
+            job = replace(job, own_start=start, progress=progress, is_held=jobs.HELD in config)
+        return job
 
     def train(self, job: Job) -> Trained:
+        self._load_local_layers(job.download)
         return self._trainer.train(job, self._share("train", job.cid))
 
     def finish(
@@ -137,8 +119,7 @@ class Worker:
         metrics: dict[str, float] = {jobs.EXAMPLES: len(job.rows)}
         if steps:
             metrics[jobs.TRAIN_LOSS] = trained.loss.item()
-        if trained.squared_loss is not None:
-            metrics[jobs.SQUARED_LOSS] = trained.squared_loss.item()
+        metrics |= {name: float(value) for name, value in trained.metrics.items()}
         if self._counts_steps:
             metrics[jobs.STEPS] = steps
         records = {
@@ -160,23 +141,40 @@ class Worker:
             )
         else:
             reply[jobs.ARRAYS] = stand_in or to_record(trained.model)
-        self._store.keep(job.cid, job.ticket, job.download.state | trained.state | sent, reply)
+        if trained.gradient is not None:
+            reply[jobs.GRADIENT] = to_record({"": trained.gradient})
+        if ticket := job.download.ticket:
+            self._store.keep(job.cid, ticket, job.download.state | trained.state | sent, reply)
         return reply
 
     def evaluate(self, cid: int, content: RecordDict) -> RecordDict:
-        """Score the global model, or the client's own sub-network of it."""
-        settings = self.experiment.evaluation
-        reply = RecordDict()
-        with threads(self.experiment.train.threads):
+        """Score the global model, with the client's own mask or layers, and then its adaptation."""
+        experiment, reply = self.experiment, RecordDict()
+        with threads(experiment.train.threads):
             download = self._receive(cid, content)
             self.layout.load(self.model, download.model)
+            self._load_local_layers(download)
             if self.problem.is_scored_by_clients:
                 reply[jobs.METRICS] = self._score("test", cid, "client")
-            if settings.train:
+            if experiment.evaluation.train:
                 reply[jobs.ON_TRAINING_DATA] = self._score("train", cid, "global_train")
+            if (personal := experiment.personalisation) and personal.adapt_steps:
+                position = jobs.position(jobs.record(content, jobs.CONFIG, ConfigRecord), cid)
+                seed, share = (
+                    derive(experiment.seed, "adapting", *position),
+                    self._share("train", cid),
+                )
+                adapt(self.model, share, personal, experiment.train, self.problem.task, seed)
+                reply[jobs.ADAPTED] = self._score("test", cid, "personal")
+            if self.save_to:
+                save_model(self.model, self.save_to(cid))
         if download.is_packed:
             self._store.keep(cid, Ticket.read(content), download.state, reply)
         return reply
+
+    def _load_local_layers(self, download: Download) -> None:
+        if self.layout.local:
+            copy_into(self.model, download.state.get(LOCAL, self._first_local))
 
     def _rehearse_link(self, cid: int, content: RecordDict, *, is_up: bool) -> float:
         """Take as long as the simulated device's link would, and return that time."""
@@ -188,7 +186,8 @@ class Worker:
         return seconds
 
     def _receive(self, cid: int, content: RecordDict) -> Download:
-        return self._link.receive(content, self._store.load(cid, Ticket.read(content)))
+        ticket = Ticket.read(content)
+        return self._link.receive(content, self._store.load(cid, ticket), ticket)
 
     def _next_own_mask(
         self, job: Job, model: Snapshot, after_first_epoch: torch.Tensor | None
@@ -218,7 +217,7 @@ class Worker:
     def _load_share(self, part: Literal["train", "test"], cid: int) -> Examples:
         data, partition = self.problem.data, self.problem.partition
         if part == "train":
-            share = data.train().subset(partition.train[cid])
+            share = self.problem.training_share(cid)
         else:
             share = data.held_out().subset(partition.test[cid])
         return share.to(self._device) if has_room(self._device, share.nbytes) else share

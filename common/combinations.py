@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 
 from umbel.common.compression_schema import FedDip, SubFedAvg, TopK
 from umbel.common.data_schema import SITES, IidPartition
-from umbel.common.strategy_schema import Asynchronous, Averaging, Buffered, QuAFL, Sequential
+from umbel.common.strategy_schema import (
+    Asynchronous,
+    Averaging,
+    Buffered,
+    Grouped,
+    QuAFL,
+    Sequential,
+)
+from umbel.common.timing_schema import Exploring
 
 if TYPE_CHECKING:
     from umbel.common.schema import Experiment
@@ -15,7 +23,7 @@ Problems = Iterator[tuple[str, str]]
 
 
 def problems(experiment: "Experiment") -> Problems:
-    for check in (_data, _sizes, _asynchrony, _pruning, _time):
+    for check in (_data, _sizes, _asynchrony, _learning, _semi_supervised, _pruning, _time):
         yield from check(experiment)
 
 
@@ -69,6 +77,72 @@ def _asynchrony(experiment: "Experiment") -> Problems:
             "quafl sends whole models, which top-k and error feedback would ruin; "
             "use lattice or qsgd",
         )
+
+
+def _learning(experiment: "Experiment") -> Problems:
+    strategy, train, down = experiment.strategy, experiment.train, experiment.compression.down
+    personal, blending = experiment.personalisation, experiment.blending
+    is_meta = personal is not None and personal.method != "none"
+    ways = {"semi_supervised": experiment.semi_supervised, "blending": blending}
+    if len(chosen := [key for key, on in (ways | {"personalisation": is_meta}).items() if on]) > 1:
+        yield chosen[1], f"and {chosen[0]} each decide what a step of training is; choose one"
+    if chosen and isinstance(experiment.selection, Exploring):
+        yield "selection.name", f"needs each example's plain loss, which {chosen[0]} does not give"
+    if chosen and isinstance(experiment.pruning, SubFedAvg):
+        yield "pruning.method", f"sub-fedavg has its own way to train, unlike {chosen[0]}"
+    if is_meta and train.precision == "float16":
+        yield "train.precision", "float16 scales one gradient a step, and Per-FedAvg takes several"
+    if personal and personal.local and not experiment.evaluation.clients:
+        yield "evaluation.clients", "must be true, as only clients hold the local layers"
+    if personal and personal.save and not experiment.evaluation.clients:
+        yield "evaluation.clients", "must be true, as a personal model is saved when it is scored"
+    if blending and (train.epochs or 0) < 1 + blending.clients:
+        yield (
+            "train.epochs",
+            "blending needs whole epochs, and at least 2 to weigh clients, as it compares the "
+            "losses after the first and the last; raise it, or set blending.clients = false",
+        )
+    if blending and blending.clients and not isinstance(strategy, Averaging):
+        yield "blending.clients", f"sets the weights of a mean, which {strategy.name} does not take"
+    if isinstance(strategy, Grouped):
+        if strategy.groups > (cohort := strategy.cohort_size(experiment.partition.clients)):
+            yield (
+                "strategy.groups",
+                f"{strategy.groups} is more than the {cohort} clients of a round",
+            )
+        if isinstance(down, TopK) or experiment.compression.differences:
+            yield "compression.down", "clients change groups, so they need whole models; use qsgd"
+    for key, on in (
+        ("diversity", experiment.diversity),
+        ("checkpoint.keep_rounds", experiment.checkpoint.keep_rounds),
+    ):
+        if on and isinstance(strategy, Asynchronous):
+            yield key, f"compares the updates of one model, and {strategy.name} mixes several"
+
+
+def _semi_supervised(experiment: "Experiment") -> Problems:
+    semi, data = experiment.semi_supervised, experiment.data
+    if data.server and not (semi and semi.labels == "server" and data.source == SITES):
+        yield "data.server", 'is for sites\' own files, with semi_supervised.labels = "server"'
+    if semi is None:
+        if data.unlabelled == "keep":
+            yield "data.unlabelled", '"keep" needs [semi_supervised]'
+        return
+    if experiment.train.epochs:
+        yield "train.epochs", "semi-supervised rounds are counted in steps; set train.steps"
+    if experiment.train.augment:
+        yield "train.augment", "semi-supervised training makes its own views; see its key flip"
+    if semi.labels == "server" and isinstance(experiment.strategy, Asynchronous):
+        yield "strategy.name", "a server that trains needs synchronous rounds to train in"
+    if semi.labelled_classes and not (semi.labels == "clients" and semi.labelled):
+        yield "semi_supervised.labelled_classes", 'needs labels = "clients", and labelled'
+    if data.source == SITES and semi.labelled:
+        yield "semi_supervised.labelled", "hides labels of one source; sites' files have their own"
+    if data.source == SITES and semi.labels == "server" and not data.server:
+        yield "data.server", 'should name the server\'s labelled file; or set labels = "clients"'
+    if experiment.evaluation.train or experiment.personalisation:
+        key = "evaluation.train" if experiment.evaluation.train else "personalisation"
+        yield key, "needs the labels of the clients' training rows, which are unknown here"
 
 
 def _pruning(experiment: "Experiment") -> Problems:

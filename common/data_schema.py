@@ -11,7 +11,7 @@ from umbel.common.sections import BelowOne, Count, Positive, Section, key_error
 from umbel.common.table_schema import TableKeys
 
 IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn", "celeba")
-TABLE_SETS = ("bank-marketing", "ag-news", "splice")
+TABLE_SETS = ("bank-marketing", "ag-news", "splice", "mfeat")
 # The source when each client brings a file of its own.
 SITES = "sites"
 _NAMES = (*IMAGE_SETS, *TABLE_SETS, SITES)
@@ -19,6 +19,22 @@ _NAMES = (*IMAGE_SETS, *TABLE_SETS, SITES)
 
 def is_path(source: str) -> bool:
     return source not in _NAMES and not is_code(source)
+
+
+class Modality(Section):
+    exclusive = ("columns", "file")
+
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    # A bare name, so that a server can lead a client to no file outside its own folder.
+    file: Annotated[str, Field(pattern=r"^\w[\w .-]*$")] | None = None
+    label: str | None = None
+    drop: list[str] | None = None
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if not self.file and (not self.columns or self.label or self.drop):
+            raise ValueError("give columns alone, or a file with its own label and drop if need be")
+        return self
 
 
 class Data(TableKeys):
@@ -29,7 +45,9 @@ class Data(TableKeys):
     split_seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     train_examples: Count | None = None
     task: Literal["classification", "regression"] | None = None
-    unlabelled: Literal["refuse", "drop"] | None = None
+    unlabelled: Literal["refuse", "drop", "keep"] | None = None
+    server: str | None = None
+    modalities: dict[Annotated[str, Field(pattern=r"^[\w -]+$")], Modality] | None = None
     declared: bool | None = None
     classes: Annotated[list[str | int], Field(min_length=2)] | None = None
     label_mean: float | None = None
@@ -45,13 +63,20 @@ class Data(TableKeys):
         return self.source in IMAGE_SETS or self.source in TABLE_SETS
 
     @property
+    def has_views(self) -> bool:
+        """Whether the data is a folder with a file for each modality."""
+        return any(modality.file for modality in (self.modalities or {}).values())
+
+    @property
     def held_out_share(self) -> float:
         return (0.0 if self.test else 0.2) if self.test_share is None else self.test_share
 
     @model_validator(mode="before")
     @classmethod
     def _default_to_sites(cls, table: Any) -> Any:
-        if isinstance(table, dict) and any(key in table for key in ("sites", "label", "test")):
+        if isinstance(table, dict) and any(
+            key in table for key in ("sites", "label", "test", "server")
+        ):
             return {"source": SITES, **table}
         return table
 
@@ -67,6 +92,8 @@ class Data(TableKeys):
     def _check_keys_apply(self) -> Self:
         if self.sites is not None and self.source != SITES:
             raise key_error("sites", "gives a file for each client, so leave out source")
+        if self.has_views and not all(each.file for each in (self.modalities or {}).values()):
+            raise key_error("modalities", "should all be files, or all groups of columns")
         if self.source == SITES and self.train_examples:
             raise key_error("train_examples", "needs one source, not a file for each site")
         if self.test and self.test_share and self.source != SITES:

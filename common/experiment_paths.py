@@ -8,7 +8,7 @@ from typing import Any
 from umbel.common.data_schema import is_path
 
 PATH_KEYS = (
-    *(("data", key) for key in ("source", "sites", "test", "vectors")),
+    *(("data", key) for key in ("source", "sites", "test", "server", "vectors")),
     ("partition", "path"),
     ("timing", "devices"),
     ("model", "initial_weights"),
@@ -38,7 +38,7 @@ def _change_paths(table: dict[str, Any], change: Callable[[str, str], str]) -> N
             return [changed(key, item) for item in value]
         names_file = isinstance(value, str) and "\0" not in value
         # Data may also be a built-in set, or code.
-        if names_file and (key not in ("source", "sites", "test") or is_path(value)):
+        if names_file and (key not in ("source", "sites", "test", "server") or is_path(value)):
             return change(key, value)
         return value
 

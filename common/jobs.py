@@ -29,6 +29,10 @@ REPEAT, RATE_FACTOR, STEP_LIMIT = "repeat", "rate-factor", "step-limit"
 # For QuAFL: answer only when hurried; how far to move the own model toward the server's; and the
 # share of the training's change to keep.
 HELD, MIX, PROGRESS = "held", "mix", "progress"
+# Asks for the gradient over all of the client's examples, which comes in the record GRADIENT.
+SEND_GRADIENT, GRADIENT = "send-gradient", "umbel.gradient"
+# What gradient blending weighs a client by, and a client's scores after adapting.
+OVERFITTING, GAIN, ADAPTED = "overfitting", "gain", "umbel.adapted"
 Extras = dict[str, float | bool]
 CLIENT_ID = "partition-id"
 
@@ -86,7 +90,7 @@ def number(values: Mapping[str, object], key: str, default: float | None = None)
     return found
 
 
-def position(config: ConfigRecord, cid: int) -> tuple[int, ...]:
+def position(config: Mapping[str, object], cid: int) -> tuple[int, ...]:
     """What a job's randomness is derived from, besides the seed."""
     repeat = int(number(config, REPEAT, default=0))
     return int(number(config, ROUND)), cid, *filter(None, [repeat])

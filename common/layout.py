@@ -53,7 +53,10 @@ class Layout:
         weights: Collection[str],
         frozen: Collection[str] = (),
         tied: Mapping[str, str] | None = None,
+        local: Collection[str] = (),
     ) -> None:
+        """`local` entries are trained and kept by each client, and travel as frozen ones do."""
+        self.local = list(local)
         self.names = list(state)
         self.tied = dict(tied or {})
         entries = {name: Entry(tensor.shape, tensor.dtype) for name, tensor in state.items()}
@@ -67,7 +70,7 @@ class Layout:
         self.buffers = {
             name: entry for name, entry in self.travelling.items() if name not in weights
         }
-        if not self.weights:
+        if not self.weights and not local:
             raise InputError("the model has no trainable parameters")
         self.sizes = [entry.shape.numel() for entry in self.weights.values()]
         self.size = sum(self.sizes)
@@ -75,7 +78,7 @@ class Layout:
         self.dtype = torch.float64 if wide else torch.float32
 
     @classmethod
-    def of_module(cls, module: nn.Module) -> Self:
+    def of_module(cls, module: nn.Module, local: Collection[str] = ()) -> Self:
         state = module.state_dict(keep_vars=True)
         first_names: dict[int, str] = {}
         weights, frozen, tied = set(), [], {}
@@ -86,11 +89,13 @@ class Layout:
                 raise InputError(f"the model's '{name}' is not a dense tensor of real numbers")
             if (first := first_names.setdefault(id(tensor), name)) != name:
                 tied[name] = first
+            elif name in local:
+                frozen.append(name)
             elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
                 weights.add(name)
             elif isinstance(tensor, nn.Parameter):
                 frozen.append(name)
-        return cls(state, weights, frozen, tied)
+        return cls(state, weights, frozen, tied, [name for name in frozen if name in local])
 
     @classmethod
     def of_state(cls, state: Mapping[str, Tensor], buffers: Collection[str] = ()) -> Self:
@@ -124,7 +129,7 @@ class Layout:
 
     def views(self, flat: Tensor) -> Tensors:
         """The weights by name, sharing the memory of a vector, or of a stack of vectors."""
-        pieces = flat.split(self.sizes, dim=-1)
+        pieces = flat.split(self.sizes, dim=-1) if self.sizes else ()
         return {
             name: piece.view(flat.shape[:-1] + entry.shape)
             for (name, entry), piece in zip(self.weights.items(), pieces, strict=True)
@@ -132,7 +137,8 @@ class Layout:
 
     def snapshot(self, state: Mapping[str, Tensor]) -> Snapshot:
         """Copy the travelling entries, on the device where they are."""
-        weights = torch.cat([state[name].detach().reshape(-1) for name in self.weights])
+        parts = [state[name].detach().reshape(-1) for name in self.weights]
+        weights = torch.cat(parts) if parts else torch.empty(0)
         buffers = {
             name: state[name].detach().to(entry.dtype, copy=True)
             for name, entry in self.buffers.items()
@@ -153,7 +159,7 @@ class Layout:
 
     def round_to_types(self, flat: Tensor) -> Tensor:
         """Round, in place, to what half-precision entries can hold, so both sides agree on them."""
-        for view, entry in zip(flat.split(self.sizes), self.weights.values(), strict=True):
+        for view, entry in zip(self.views(flat).values(), self.weights.values(), strict=True):
             if entry.dtype != flat.dtype:
                 view.copy_(view.to(entry.dtype))
         return flat

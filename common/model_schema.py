@@ -36,6 +36,11 @@ class _MlpKeys(Section):
         return widths
 
 
+class _MultimodalKeys(_MlpKeys):
+    hidden: Annotated[list[int], Field(min_length=1)] = Field(default=[64])
+    use: list[str] | None = None
+
+
 class _LenetKeys(Section):
     padding: Annotated[int, Field(ge=0, le=4)] = 2
 
@@ -102,6 +107,7 @@ _KEYS: dict[str, type[Section]] = {
     "resnet50": _NormKeys,
     "wide-resnet": _WideResnetKeys,
     "gru": _GruKeys,
+    "multimodal": _MultimodalKeys,
 }
 MODELS = tuple(_KEYS)
 _ANY_TORCHVISION = f"{TORCHVISION}NAME"

@@ -1,7 +1,7 @@
 """Who holds which rows."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -13,9 +13,11 @@ from torch import Tensor
 from umbel.common.arrays import raw_bytes
 from umbel.common.data.data_set import DataSet
 from umbel.common.data.source import Indices
-from umbel.common.data_schema import ColumnPartition, SavedPartition
+from umbel.common.data_schema import ClassPartition, ColumnPartition, IidPartition, SavedPartition
+from umbel.common.data_schema import Partition as Scheme
 from umbel.common.dealing import deal, in_proportion
 from umbel.common.errors import InputError
+from umbel.common.learning_schema import SemiSupervised
 from umbel.common.randomness import stream
 from umbel.common.schema import Experiment
 from umbel.common.storage import load_tree, save_tree
@@ -49,11 +51,14 @@ class Partition:
     train: Shares
     # Rows of the held-out examples, with each client's own mix of labels.
     test: Shares
+    # In semi-supervised learning from one source: the training rows whose labels may be used.
+    labelled: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
     def of(cls, experiment: Experiment, data: DataSet) -> Self:
         if data.sizes is not None:
-            return cls(*(Shares(np.arange(sum(sizes)), np.array(sizes)) for sizes in data.sizes))
+            train, test = (Shares(np.arange(sum(sizes)), np.array(sizes)) for sizes in data.sizes)
+            return cls(train, test)
         if isinstance(experiment.partition, SavedPartition):
             saved, wanted = cls._load(experiment.partition, data), experiment.data.train_examples
             if wanted not in (None, held := len(saved.train.rows)):
@@ -68,7 +73,10 @@ class Partition:
             name: {"rows": torch.from_numpy(shares.rows), "sizes": torch.from_numpy(shares.sizes)}
             for name, shares in (("train", self.train), ("test", self.test))
         }
-        save_tree(folder / PARTITION_FILE, parts | {"labels": _checksum(data)})
+        save_tree(
+            folder / PARTITION_FILE,
+            parts | {"labelled": torch.from_numpy(self.labelled), "labels": _checksum(data)},
+        )
 
     @classmethod
     def _load(cls, settings: SavedPartition, data: DataSet) -> Self:
@@ -79,7 +87,8 @@ class Partition:
         if (clients := len(saved["train"]["sizes"])) != settings.clients:
             raise InputError(f"partition.clients: set it to {clients}, as in {path}")
         parts = (saved["train"], saved["test"])
-        return cls(*(Shares(part["rows"].numpy(), part["sizes"].numpy()) for part in parts))
+        train, test = (Shares(part["rows"].numpy(), part["sizes"].numpy()) for part in parts)
+        return cls(train, test, saved.get("labelled", torch.zeros(0).long()).numpy())
 
     @classmethod
     def _draw(cls, experiment: Experiment, data: DataSet) -> Self:
@@ -90,10 +99,18 @@ class Partition:
             raise InputError(f"data.train_examples: {wanted} is more than all {len(labels)}")
         rng = stream(experiment.seed, "partition")
         rows = rng.permutation(len(labels))[:wanted]
+        labelled = _labelled_rows(experiment.semi_supervised, rows, labels)
+        rows = rows[~np.isin(rows, labelled)] if len(labelled) else rows
         groups = None
         if isinstance(settings, ColumnPartition) and data.groups:
             groups = data.groups(settings.column)
         owners = deal((labels if groups is None else groups[0])[rows], settings, rng)
+        if (semi := experiment.semi_supervised) and semi.labels == "clients" and len(labelled):
+            scheme: Scheme = IidPartition(clients=clients)
+            if semi.labelled_classes:
+                scheme = ClassPartition(clients=clients, classes_per_client=semi.labelled_classes)
+            owners = np.append(owners, deal(labels[labelled], scheme, rng))
+            rows = np.append(rows, labelled)
 
         rng, labels = stream(experiment.seed, "test partition"), labels[rows]
         test_owners = rng.integers(clients, size=len(test_labels))
@@ -107,7 +124,27 @@ class Partition:
             known = np.isin(groups[1], values)
             test_owners[known] = owners[firsts][np.searchsorted(values, groups[1][known])]
         test = Shares.of_owners(np.arange(len(test_labels)), test_owners, clients)
-        return cls(Shares.of_owners(rows, owners, clients), test)
+        return cls(Shares.of_owners(rows, owners, clients), test, labelled)
+
+
+def _labelled_rows(semi: SemiSupervised | None, rows: Indices, labels: Indices) -> Indices:
+    """As many of each class, or all that have a label if those go to the server."""
+    if semi is None or (semi.labelled is None and semi.labels == "clients"):
+        return rows[:0]
+    known = rows[labels[rows] >= 0]
+    if semi.labelled is None:
+        if len(known) == len(rows):
+            raise InputError(
+                "semi_supervised.labelled: every row has a label; say how many to keep"
+            )
+        return known
+    classes, counts = np.unique(labels[known], return_counts=True)
+    if not 0 < (each := semi.labelled // len(classes)) <= counts.min():
+        raise InputError(
+            f"semi_supervised.labelled: should be from {len(classes)} to "
+            f"{len(classes) * counts.min()}, to keep as many labels of each class"
+        )
+    return np.concatenate([known[labels[known] == label][:each] for label in classes])
 
 
 def classes_of(data: DataSet) -> tuple[Indices, Indices]:

@@ -4,8 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
 from umbel.common.data.data_set import DataSet
 from umbel.common.errors import InputError
+from umbel.common.examples import Examples
+from umbel.common.layout import Layout
+from umbel.common.local_layers import layout_of
 from umbel.common.own_code import find_function
 from umbel.common.partition import Partition
 from umbel.common.schema import Experiment
@@ -33,11 +41,49 @@ class Problem:
             raise InputError("pruning.method: sub-fedavg gates on accuracy, so it needs classes")
         if task.is_regression and experiment.stop.accuracy:
             raise InputError("stop.accuracy: the label is a quantity, so there is no accuracy")
+        if task.is_regression and experiment.semi_supervised:
+            raise InputError(
+                "semi_supervised: guesses are of classes, and this label is a quantity"
+            )
         return cls(experiment, data, Partition.of(experiment, data), task)
+
+    def layout(self, model: nn.Module) -> Layout:
+        return layout_of(self.experiment, model)
+
+    def server_examples(self) -> Examples:
+        """The labelled examples of a server that trains."""
+        if self.data.at_server is not None:
+            return self.data.at_server
+        if not len(self.partition.labelled):
+            raise InputError("semi_supervised: the server has no labelled rows; give data.server")
+        return self.data.train().subset(torch.from_numpy(self.partition.labelled))
+
+    def known_labels(self, rows: Tensor) -> NDArray[np.bool_]:
+        """Which of a client's training rows have a label that it may use."""
+        semi, has_label = (
+            self.experiment.semi_supervised,
+            self.data.train_labels()[rows].numpy() >= 0,
+        )
+        if semi is None or semi.objective == "oracle":
+            return has_label
+        if semi.labels == "server" or semi.labelled:
+            return np.isin(rows.numpy(), self.partition.labelled)
+        return has_label
+
+    def training_share(self, cid: int) -> Examples:
+        """With -1 for every label that the client may not use."""
+        share = self.data.train().subset(rows := self.partition.train[cid])
+        if self.experiment.semi_supervised is None:
+            return share
+        return replace(
+            share, labels=share.labels.where(torch.from_numpy(self.known_labels(rows)), -1)
+        )
 
     @property
     def is_tested_at_sites(self) -> bool:
-        """Whether the sites' own held-out rows are the only test set."""
+        """Whether only clients can score: they alone have the test rows, or the whole model."""
+        if (personal := self.experiment.personalisation) and personal.local:
+            return True
         return self.data.encoding.from_sites and not self.experiment.data.test
 
     @property

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 EXPERIMENT_FILE = "experiment.toml"
 # Changing these alters no round that has been trained.
-_MAY_CHANGE = ("rounds", "stop.", "checkpoint.", "deployment.")
+_MAY_CHANGE = ("rounds", "stop.", "checkpoint.every", "deployment.")
 
 
 @dataclass(frozen=True)

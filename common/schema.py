@@ -18,8 +18,9 @@ from pydantic import (
 
 from umbel.common import combinations
 from umbel.common.compression_schema import Compression, Pruning
-from umbel.common.data_schema import Data, Partition
+from umbel.common.data_schema import IMAGE_SETS, Data, Partition
 from umbel.common.durations import to_milestones, to_steps
+from umbel.common.learning_schema import Blending, Diversity, Personalisation, SemiSupervised
 from umbel.common.model_schema import Model
 from umbel.common.own_code import is_code
 from umbel.common.sections import (
@@ -32,7 +33,7 @@ from umbel.common.sections import (
     empty_table,
     key_error,
 )
-from umbel.common.strategy_schema import Asynchronous, QuAFL, Sequential, Strategy
+from umbel.common.strategy_schema import Asynchronous, Averaging, QuAFL, Sequential, Strategy
 from umbel.common.timing_schema import Selection, Stop, Timing
 
 # The default for a run that ends by time or by accuracy.
@@ -183,6 +184,7 @@ class Simulation(Section):
 
 class Checkpoint(Section):
     every: Count = 1
+    keep_rounds: Count | None = None
 
 
 class Deployment(Section):
@@ -220,6 +222,10 @@ class Experiment(Section):
     pruning: Annotated[SerializeAsAny[Pruning], BeforeValidator(Pruning.pick)] = empty_table()
     selection: Annotated[SerializeAsAny[Selection], BeforeValidator(Selection.pick)] = empty_table()
     timing: Annotated[SerializeAsAny[Timing], BeforeValidator(Timing.pick)] = empty_table()
+    semi_supervised: SemiSupervised | None = None
+    diversity: Diversity | None = None
+    personalisation: Personalisation | None = None
+    blending: Blending | None = None
     stop: Stop = empty_table()
     evaluation: Evaluation = empty_table()
     simulation: Simulation = empty_table()
@@ -246,6 +252,16 @@ class Experiment(Section):
             default("evaluation", clients=True)
         if isinstance(sites := section("data").get("sites"), list) and sites:
             default("partition", clients=len(sites))
+        if "personalisation" in table:
+            default("evaluation", clients=True)
+        if "semi_supervised" in table:
+            if not section("train").get("epochs"):
+                default("train", steps=16)
+            source = section("data").get("source")
+            if source not in IMAGE_SETS and (source or section("data").keys() - {"train_examples"}):
+                default("data", unlabelled="keep")
+            if issubclass(strategy or Averaging, Averaging):
+                default("strategy", weighting="uniform")
         if section("stop"):
             table.setdefault("rounds", MANY_ROUNDS)
         if strategy and issubclass(strategy, Asynchronous):

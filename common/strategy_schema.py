@@ -70,6 +70,11 @@ class TrimmedMean(Strategy):
     trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
 
 
+class Grouped(Strategy):
+    name: Literal["grouped"] = "grouped"
+    groups: Count = 2
+
+
 class Sequential(Averaging):
     name: Literal["sequential"] = "sequential"
 

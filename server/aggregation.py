@@ -1,6 +1,6 @@
 """Combining a round's updates, which are folded in one at a time, in the order of client ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -22,6 +22,7 @@ class Update:
     new_mask: bytes | None = None
     # Multiplies its weight in a mean.
     factor: float = 1
+    group: int | None = None
 
 
 class Aggregator(Protocol):
@@ -106,6 +107,24 @@ class Blend:
             name: mixed_buffer(self._buffers[name], value, self._share)
             for name, value in buffers.items()
         }
+
+
+class ScoredMean:
+    """For gradient blending: by each update's `factor` alone, or if none is above 0, as usual."""
+
+    def __init__(self, usual: Aggregator) -> None:
+        self._usual, self._scored = usual, Mean(by_examples=False)
+        self._has_score = False
+
+    def add(self, update: Update) -> None:
+        if update.factor > 0:
+            self._has_score = True
+            self._scored.add(update)
+        elif not self._has_score:
+            self._usual.add(replace(update, factor=1))
+
+    def result(self) -> tuple[Tensor, Tensors]:
+        return (self._scored if self._has_score else self._usual).result()
 
 
 class MiddleMean:

@@ -1,6 +1,7 @@
 """The server's state during a run: it writes jobs, reads updates, and steps the global model."""
 
 import secrets
+from dataclasses import replace
 from functools import cached_property
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -15,9 +16,11 @@ from umbel.common.layout import Layout, Snapshot, all_finite
 from umbel.common.masks import Mask, count_kept, masked, spread
 from umbel.common.packed import Kind, Mode, Piece, Replica
 from umbel.common.storage import Tree
+from umbel.common.strategy_schema import Grouped
 from umbel.server.aggregation import Aggregator, Update
 from umbel.server.downlink import Downlink, choose_mode
 from umbel.server.feddip import FedDip
+from umbel.server.groups import Groups
 from umbel.server.optimizers import build_server_optimizer
 from umbel.server.own_masks import OwnMasks
 from umbel.server.recipe import Recipe
@@ -57,16 +60,20 @@ class Coordinator:
         self._downlink: Downlink | None = None
         self._feddip: FedDip | None = None
         self._own_masks: OwnMasks | None = None
+        is_grouped = isinstance(recipe.strategy, Grouped)
         if recipe.is_packed:
             everyone = recipe.strategy.updates_per_round(recipe.clients) == recipe.clients
-            mode = choose_mode(recipe.compression, everyone)
+            mode = Mode.WHOLE if is_grouped else choose_mode(recipe.compression, everyone)
             self._downlink = Downlink(recipe.compression.down, mode, recipe.seed, model.weights)
         if isinstance(recipe.pruning, schema.FedDip):
             self._feddip = FedDip(recipe.pruning, layout, recipe.seed, recipe.rounds)
         if isinstance(recipe.pruning, schema.SubFedAvg):
             self._own_masks = OwnMasks(layout, recipe.clients)
-        if self._mask is not None:
-            self._set_model(Snapshot(masked(model.weights, self._mask), model.buffers))
+        if self.mask is not None:
+            self._set_model(Snapshot(masked(model.weights, self.mask), model.buffers))
+        self.groups: Groups | None = None
+        if isinstance(recipe.strategy, Grouped):
+            self.groups = Groups(recipe.strategy.groups, self.model)
 
     @cached_property
     def arrays(self) -> ArrayRecord:
@@ -90,14 +97,19 @@ class Coordinator:
         return exact + (codecs.most_bytes(self.layout.size) + self.layout.size) * self.is_packed
 
     @property
-    def _mask(self) -> Mask:
+    def mask(self) -> Mask:
         return self._feddip.mask if self._feddip else None
+
+    def start_of(self, cid: int) -> Snapshot:
+        """The model that a client's job of this round starts from."""
+        group = self.groups.of_client.get(cid) if self.groups else None
+        return self.groups.models[group] if self.groups and group is not None else self.model
 
     def adopt(self, arrays: ArrayRecord) -> None:
         """Make these arrays the global model, unless they already are."""
         if dict(arrays) != dict(self.arrays):
             model = self.layout.snapshot(to_tensors(arrays))
-            self._set_model(Snapshot(masked(model.weights, self._mask), model.buffers))
+            self._set_model(Snapshot(masked(model.weights, self.mask), model.buffers))
 
     def instructions(self, number: int) -> dict[str, float | bool]:
         return self._feddip.instructions(number) if self._feddip else {}
@@ -118,8 +130,12 @@ class Coordinator:
         )
         content = filled(RecordDict(), {jobs.CONFIG: config})
         ticket.write(content)
+        start = self.start_of(cid)
         if self._downlink is None:
-            content[jobs.ARRAYS] = self.arrays
+            is_global = start is self.model
+            content[jobs.ARRAYS] = (
+                self.arrays if is_global else to_record(self.layout.tensors(start))
+            )
         else:
             mode = self._downlink.mode
             if self._clients_keep_models and self._seeded and not (self.version or full):
@@ -128,7 +144,9 @@ class Coordinator:
                 checksum = Replica(self.model.weights).checksum(mode)
             else:
                 pieces, checksum = self._download(self._downlink, cid, full, extra_bits)
-            packed.write_pieces(content, pieces, self.layout, self.model.buffers)
+            if start is not self.model:
+                pieces[-1] = self._downlink.in_place_of_model(start.weights)
+            packed.write_pieces(content, pieces, self.layout, start.buffers)
             jobs.receipt(content)[packed.EXPECT] = [int(mode), checksum]
         if self._briefing and (full or not self.roster.get("briefed", cid)):
             self._briefing.write(content)
@@ -143,10 +161,13 @@ class Coordinator:
     ) -> Update:
         """`base` is the model that the job started from, if that is not the current one."""
         if self._downlink is None:
-            return Update(*read_whole_model(reply, self.layout, base or self.model), examples)
-        update = self._read_packed(number, cid, reply, examples)
-        check_values(update.delta, update.buffers, self.layout, self.model)
-        return update
+            update = Update(
+                *read_whole_model(reply, self.layout, base or self.start_of(cid)), examples
+            )
+        else:
+            update = self._read_packed(number, cid, reply, examples)
+            check_values(update.delta, update.buffers, self.layout, self.model)
+        return replace(update, group=self.groups.of_client[cid]) if self.groups else update
 
     def accept(self, cid: int, saved: bool, new_mask: bytes | None) -> None:
         """Let the client go on from the state that its last job left, if that saved any."""
@@ -167,6 +188,8 @@ class Coordinator:
         self._optimizer_state = optimizer_state
         if self._feddip:
             weights = self._feddip.after_step(number, weights)
+        if self.groups:
+            self.groups.advance(self.layout, self.mask)
         self._set_model(Snapshot(weights, buffers))
 
     def state(self) -> Tree:
@@ -178,6 +201,7 @@ class Coordinator:
             "optimizer": self._optimizer_state,
             "roster": self.roster.state(),
             "selector": self.selector.state(),
+            "groups": self.groups and self.groups.state(),
             "downlink": self._downlink and self._downlink.state(),
             "feddip": self._feddip and self._feddip.state(),
             "own_masks": self._own_masks and self._own_masks.state(),
@@ -190,6 +214,8 @@ class Coordinator:
         self._optimizer_state = state["optimizer"]
         self.roster.restore(state["roster"])
         self.selector.restore(state.get("selector", {}))
+        if self.groups:
+            self.groups.restore(state["groups"])
         if self._downlink:
             self._downlink.restore(state["downlink"], self.version, self.model.weights)
         if self._feddip:
@@ -200,7 +226,7 @@ class Coordinator:
     def _set_model(self, model: Snapshot) -> None:
         self.version += 1
         if self._downlink:
-            weights = self._downlink.publish(self.version, model.weights, self._mask)
+            weights = self._downlink.publish(self.version, model.weights, self.mask)
             model = Snapshot(weights, model.buffers)
         self.model = model
         vars(self).pop("arrays", None)
@@ -219,7 +245,7 @@ class Coordinator:
 
     def _read_packed(self, number: int, cid: int, reply: RecordDict, examples: int) -> Update:
         pieces, buffers = packed.read_pieces(reply, self.layout)
-        mask = None if self._feddip and self._feddip.regrows(number) else self._mask
+        mask = None if self._feddip and self._feddip.regrows(number) else self.mask
         new_mask = None
         if self._own_masks and pieces and pieces[0].kind == Kind.OWN_MASK:
             new_mask = pieces.pop(0).payload

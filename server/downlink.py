@@ -38,6 +38,7 @@ class Downlink:
         # The steps lead on from this version, and from any later one.
         self._oldest = 0
         self._near: dict[int, Piece] = {}
+        self._others: dict[int, Piece] = {}
 
     def publish(self, version: int, weights: Tensor, mask: Mask) -> Tensor:
         """Take a new global model, and return the weights that the server goes on from."""
@@ -74,6 +75,14 @@ class Downlink:
             options.append([*self._current_mask, self._whole])
         return min(options, key=cost), self._checksum
 
+    def in_place_of_model(self, weights: Tensor) -> Piece:
+        """In the WHOLE mode, other weights than the global model's, under the same mask."""
+        if id(weights) not in self._others:
+            kept = kept_values(weights, self._replica.mask)
+            payload = self._encode(self._codec, kept, torch.zeros(()).expand(len(kept)))
+            self._others[id(weights)] = Piece(Kind.SET, payload)
+        return self._others[id(weights)]
+
     def under_own_mask(self, mask: Tensor) -> tuple[list[Piece], int]:
         """In the WHOLE mode, only the weights that one client's own mask keeps."""
         values = self._encode(self._codec, kept_values(self._replica.weights, mask))
@@ -101,6 +110,7 @@ class Downlink:
     def _set_version(self, version: int) -> None:
         self._version = version
         self._near.clear()
+        self._others.clear()
         for name in ("_whole", "_current_mask", "_checksum", "_exact_size"):
             vars(self).pop(name, None)
 

@@ -18,6 +18,8 @@ def check_model_fits(model: nn.Module, problem: Problem) -> None:
         sample = test.subset(torch.arange(2) % len(test))
     else:
         sample = Examples(torch.zeros(2, *data.input_shape), labels)
+    if (blending := problem.experiment.blending) and blending.heads and not hasattr(model, "heads"):
+        raise InputError('blending: the model needs a method heads, as name = "multimodal" has')
     goal = "predict a number" if task.is_regression else f"score {data.num_classes} classes"
     try:
         outputs = outputs_of(model, sample, 2)

@@ -19,6 +19,8 @@ class Outcome:
     report: Report | None = None
     # The global model's score on the client's training data.
     on_training_data: Report | None = None
+    # Its score on its held-out data, after adapting.
+    adapted: Report | None = None
     duration: float | None = None
     # Why the reply was not used. Empty if it was.
     reason: str = ""
@@ -73,7 +75,8 @@ def evaluation_figures(outcomes: Collection[Outcome]) -> dict[str, float]:
         if values := [report.metrics[name] for report in reports if name in report.metrics]:
             figures[f"worst_{name}"] = worst(values)
     on_training_data = [o.on_training_data for o in outcomes if o.on_training_data]
-    return figures | _pooled(on_training_data, "global_train")
+    adapted = [o.adapted for o in outcomes if o.adapted]
+    return figures | _pooled(on_training_data, "global_train") | _pooled(adapted, "personal")
 
 
 def _pooled(reports: Collection[Report], prefix: str) -> dict[str, float]:

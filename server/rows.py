@@ -17,9 +17,10 @@ CLIENTS_COLUMNS = (
 # Only these of the figures that clients report become columns, so that a client cannot add any.
 _REPORTED = (
     *(TRAIN_LOSS, "sparsity", "scheduled_sparsity", "information_loss"),
+    *("server_loss", "confident_share", "diversity", "group_diversity"),
     *(
         f"{part}_{score}"
-        for part in ("client", "worst_client", "global_train")
+        for part in ("client", "worst_client", "global_train", "personal")
         for score in FIGURES
     ),
 )
@@ -58,6 +59,8 @@ def client_rows(done: Round) -> list[dict[str, object]]:
             elif (report := evaluated.report) and report.examples:
                 row["test_examples"] = report.examples
                 row |= as_test_figures(report.metrics)
+                adapted = evaluated.adapted.metrics if evaluated.adapted else {}
+                row |= {name: adapted[name] for name in _REPORTED if name in adapted}
         if trained := done.outcomes.train.get(cid):
             if trained.reason:
                 row["reason"] = trained.reason

@@ -18,13 +18,13 @@ from umbel.common.devices import threads
 from umbel.common.errors import InputError, QuorumError, RunError
 from umbel.common.evaluation import evaluate
 from umbel.common.jobs import Briefing
-from umbel.common.layout import Layout
 from umbel.common.models import ModelFactory, build_model
 from umbel.common.problem import Problem
 from umbel.common.run_plan import RunPlan
 from umbel.common.storage import Tree
 from umbel.common.task import Loss
 from umbel.server.clock import Calendar, Clock
+from umbel.server.company import Company
 from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import Orders, Round, diverged, drive
 from umbel.server.feddip import sparsity_table
@@ -59,8 +59,10 @@ class Run:
         self._calendar = Calendar(experiment.rounds, experiment)
         self._saved_strategy: Tree | None = None
         self.model = build_model(factory, experiment, data)
-        self._layout = Layout.of_module(self.model)
+        self._layout = self.problem.layout(self.model)
         check_model_fits(self.model, self.problem)
+        if experiment.semi_supervised and experiment.semi_supervised.labels == "server":
+            self.problem.server_examples()
         self.rounds_done = 0
         # Waits for the clients.
         self.before_rounds: Callable[[], None] = lambda: None
@@ -89,7 +91,9 @@ class Run:
 
     @property
     def most_reply_bytes(self) -> int:
-        return self._coordinator.most_update_bytes + 64 * self.problem.data.num_classes + 2**14
+        gradient = 8 * self._layout.size if self.experiment.diversity else 0
+        scores = 96 * self.problem.data.num_classes + 2**14
+        return self._coordinator.most_update_bytes + gradient + scores
 
     def execute(self, grid: Grid, facts: dict[str, Any], show: bool) -> None:
         """Run the rounds that are left. `facts` go into run.json."""
@@ -161,6 +165,9 @@ class Run:
         experiment, coordinator, folder = self.experiment, self._coordinator, self.folder
         strategy = self._strategy = strategy_class(experiment.strategy)._for_run(
             self.problem, coordinator, checkpointed=folder is not None
+        )
+        strategy._company = Company(
+            self.problem, self.model, self._device, folder.path if folder else None
         )
         self.before_rounds()
         runtime = strategy._runtime_of(grid)

@@ -53,6 +53,12 @@ class FedDIP(FedAvg):
         super().__init__(pruning={"method": "feddip", **pruning}, **arguments)
 
 
+class Grouped(FedAvg):
+    """Clients go on from the mean of their group (Zhang et al., 2021)."""
+
+    _section = schema.Grouped
+
+
 class Sequential(FedAvg):
     """One learner with all the data, as a baseline on the same clock."""
 
@@ -62,5 +68,5 @@ class Sequential(FedAvg):
 def strategy_class(settings: schema.Strategy) -> type[FedAvg]:
     classes: tuple[type[FedAvg], ...]
     classes = (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedMedian, FedTrimmedAvg)
-    classes += (Sequential, FedBuff, FedAsync, Port, QuAFL)
+    classes += (Grouped, Sequential, FedBuff, FedAsync, Port, QuAFL)
     return next(kind for kind in classes if kind._section is type(settings))

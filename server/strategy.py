@@ -22,6 +22,7 @@ from umbel.common.sections import Section, parse
 from umbel.common.storage import Tree
 from umbel.server.aggregation import Aggregator, Update, build_aggregator
 from umbel.server.clock import Calendar, Clock
+from umbel.server.company import Company
 from umbel.server.coordinator import Coordinator, new_run_id
 from umbel.server.driver import Orders, RoundResult, drive
 from umbel.server.exchange import Exchange, Quorum
@@ -94,6 +95,7 @@ class FedAvg(Strategy):
         self._seed, self._evaluate_clients = seed, evaluate_clients
         self._min_clients = max(min_clients, clients_per_round or 1)
         self._commits_evaluation = True
+        self._company: Company | None = None
         self._grid: Grid | None = None
         self._runtime: Runtime
         self._coordinator: Coordinator | None = None
@@ -171,23 +173,39 @@ class FedAvg(Strategy):
             stream(self._seed, "selection", server_round),
         )
         cohort = phase.coordinator.selector.choose(clients, count, server_round, rng)
+        cohort = [] if self._company and self._company.trains_alone else cohort
+        if groups := phase.coordinator.groups:
+            groups.draw(cohort, stream(self._seed, "groups", server_round), phase.coordinator.model)
+        if self._company:
+            self._company.begin(server_round, phase)
         return [phase.message(cid) for cid in cohort]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> RoundResult:
-        aggregator, outcomes = build_aggregator(self._settings), self._outcomes
+        company, outcomes = self._company, self._outcomes
+        aggregator = self._phase.coordinator.groups or build_aggregator(self._settings)
+        try:
+            aggregator = company.start_sum(aggregator) if company else aggregator
+        except NonFiniteError as error:
+            outcomes.overflow = f"in the server's own update, {error}"
 
         def fold(reply: RecordDict, outcome: Outcome) -> Update:
-            aggregator.add(update := self._read_update(server_round, reply, outcome))
+            update = self._read_update(server_round, reply, outcome)
+            aggregator.add(company.look_at(outcome, reply, update) if company else update)
             return update
 
         outcomes.train = self._phase.read_all(replies, fold)
         present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
         outcomes.quorum = max(min(self._quorum.count, present), 1)
-        if len(outcomes.used) < outcomes.quorum:
+        if len(outcomes.used) < outcomes.quorum and not (company and company.trains_alone):
             outcomes.is_stalled = isinstance(replies, Exchange) and replies.is_stalled
             return self._skip(server_round)
         self._phase.commit()
-        return self._step(server_round, aggregator)
+        if outcomes.overflow:
+            return None, None
+        arrays, metrics = self._step(server_round, aggregator)
+        if company and metrics is not None:
+            metrics.update(company.end())
+        return arrays, metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -205,6 +223,8 @@ class FedAvg(Strategy):
             if jobs.ON_TRAINING_DATA in reply:
                 scores = jobs.record(reply, jobs.ON_TRAINING_DATA, MetricRecord)
                 outcome.on_training_data = read_report(scores)
+            if jobs.ADAPTED in reply:
+                outcome.adapted = read_report(jobs.record(reply, jobs.ADAPTED, MetricRecord))
             if jobs.METRICS in reply or outcome.on_training_data is None:
                 outcome.report = read_report(only_record(reply, MetricRecord))
 
@@ -216,10 +236,12 @@ class FedAvg(Strategy):
 
     def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
         """Before the first round, with what `_state` gave at the last checkpoint."""
+        if self._company and saved:
+            self._company.restore(saved)
 
     def _state(self, shelf: Shelf) -> Tree:
         """What lasts from round to round, besides the coordinator's state."""
-        return {}
+        return self._company.state() if self._company else {}
 
     def _train(self, number: int, orders: Orders) -> RoundResult:
         messages = self.configure_train(number, orders.arrays, orders.config, orders.grid)
@@ -280,6 +302,8 @@ class FedAvg(Strategy):
         else:
             # A subclass or a wrapping strategy may have changed the model.
             self._coordinator.adopt(arrays)
+        if self._coordinator.groups:
+            self._coordinator.groups.of_client = {}
         if not self._checkpointed:
             self._coordinator.roster.mark_durable()
         config = ConfigRecord({**config, jobs.ROUND: server_round})

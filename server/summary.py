@@ -32,11 +32,11 @@ def announce(problem: Problem, weights: int, passed: Collection[str]) -> None:
 
 def conclude(problem: Problem, last: Mapping[str, Any]) -> None:
     """`last` is the last row of metrics, as numbers or as read from the file."""
-    parts = {"test": "test", "client": "on clients' own data,"}
+    parts = {"test": "test", "client": "on clients' own data,", "personal": "after adapting,"}
     scores = [
         f"{words} {', '.join(figures)}"
         for part, words in parts.items()
-        if part == "test" or not problem.is_tested_at_sites
+        if part != "client" or not problem.is_tested_at_sites
         if (figures := headline(last, part, problem.data.num_classes == 2))
     ]
     sent = [f"{decimal(int(last.get(f'bytes_{way}', 0)))} {way}" for way in ("up", "down")]

@@ -26,6 +26,8 @@ class Setup:
     model: nn.Module
     frozen: ArrayRecord
     state_folder: Path
+    # Where personal models are saved, if they are.
+    personal_folder: Path | None = None
     # For batched cohorts. It holds closures, and so crosses only to a forked process.
     program: Program | None = None
 
@@ -40,6 +42,8 @@ class Setup:
         model = copy.deepcopy(self.model) if shared else self.model
         worker = Worker(self.problem, model, devices, store)
         worker.set_frozen(self.frozen)
+        if folder := self.personal_folder:
+            worker.save_to = lambda cid: folder / f"client-{cid}.safetensors"
         if self.program is None:
             return Host(client_app(lambda cid, content: worker), experiment.partition.clients)
         return CohortHost(

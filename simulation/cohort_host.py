@@ -66,8 +66,10 @@ class CohortHost(Host):
         """Each job's result, and the group's mean model if every member may reply with that."""
         experiment, layout = self._worker.experiment, self._worker.layout
         strategy, shares = experiment.strategy, None
-        # On a clock, a deadline may leave out members whose updates the mean would still hold.
-        is_whole = not experiment.timing.is_on
+        # A deadline may leave out some members, and onlookers need each one's own update.
+        is_whole = not (
+            experiment.timing.is_on or experiment.diversity or experiment.checkpoint.keep_rounds
+        )
         if (
             is_whole
             and isinstance(strategy, schema.Averaging)

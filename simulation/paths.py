@@ -95,11 +95,16 @@ def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
     """The model's stacked form. Raises CannotBatchError, with the reason, if it is not used."""
     experiment, layout = setup.experiment, Layout.of_module(setup.model)
     mixed_types = any(entry.dtype != layout.dtype for entry in layout.weights.values())
-    examples = setup.problem.data.train()
+    examples, personal = setup.problem.data.train(), experiment.personalisation
     obstacles = {
         "simulation.batched is false": not experiment.simulation.batched,
         "asynchronous jobs run one at a time": isinstance(experiment.strategy, Asynchronous),
         "selection needs each example's loss": isinstance(experiment.selection, Exploring),
+        "semi-supervised learning and blending are not batched": experiment.semi_supervised
+        or experiment.blending,
+        "personalised training is not batched": personal
+        and (personal.local or personal.method != "none"),
+        "gradients are measured": experiment.diversity and experiment.diversity.of == "gradients",
         "the loss is your own": setup.problem.task.own_loss is not None,
         "the data set has a random transform": examples.is_random,
         "only SGD is batched": experiment.train.optimizer != "sgd",

@@ -112,8 +112,10 @@ def run_simulation(
             state_folder = run.folder.client_state
         else:
             state_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-")))
+        is_saving = experiment.personalisation and experiment.personalisation.save
+        personal = run.folder.path / "personal" if run.folder and is_saving else None
         model = build_model(factory, experiment, data)
-        setup = Setup(run.problem.loaded(), model, run.briefing.frozen, state_folder)
+        setup = Setup(run.problem.loaded(), model, run.briefing.frozen, state_folder, personal)
         grid, path = open_grid(setup, device, workers, stack)
         log.info("Clients train %s", path)
         app = server_app(run, {"runtime": "local", "path": path}, show)

@@ -23,7 +23,7 @@ def make_job(settings, model, mu=0.0, state=None, mask=None, penalty=0.0, regrow
     start = Layout.of_module(model).snapshot(model.state_dict())
     rates = [settings.train.lr] * len(plan.sizes)
     download = Download(start, mask, False, state or {})
-    return Job(0, None, download, torch.arange(50), plan, rates, mu, penalty, regrow, 0)
+    return Job(0, download, torch.arange(50), plan, rates, mu, penalty, regrow, 0)
 
 
 def small_model():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from umbel.common.data.encoding import Encoding
 from umbel.common.data.holding import Part, Report, format_of
 from umbel.common.data.labels import agree_on_target, declared_target
+from umbel.common.data.modalities import modality_spans
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing, one_line
 
@@ -31,6 +32,8 @@ def agree(settings: Data, reports: Mapping[str, Report], test: Part | None = Non
         target = agree_on_target(labels, kind, settings)
         inputs = {site: report.inputs or {} for site, report in reports.items()}
         features = format_of(kind).agree(settings, inputs)
+    if settings.modalities:
+        features = features | {"modalities": modality_spans(settings, kind, features)}
     return Encoding(kind=kind, target=target, features=features)
 
 

@@ -35,6 +35,8 @@ class DataSet:
     groups: Callable[[str], tuple[Indices, Indices]] | None = None
     # For sites: how many of the training and of the held-out rows belong to each client id.
     sizes: tuple[Sequence[int], Sequence[int]] | None = None
+    # For sites: the labelled examples that the server trains on, if it does.
+    at_server: Examples | None = None
 
     @classmethod
     def in_memory(cls, encoding: Encoding, train: Examples, test: Examples) -> Self:
@@ -66,6 +68,16 @@ class DataSet:
     @property
     def num_classes(self) -> int:
         return self.encoding.target.outputs
+
+    @property
+    def modalities(self) -> dict[str, list[int]] | None:
+        spans = self.encoding.features.get("modalities")
+        if spans is None:
+            return None
+        return {
+            name: [place for start, end in own for place in range(start, end)]
+            for name, own in spans.items()
+        }
 
     def loaded(self) -> Self:
         """With every part read, and fit to go to another process."""

@@ -12,7 +12,7 @@ from umbel.common.sections import Positive, Section, parse
 
 ENCODING_FILE = "encoding.json"
 
-Kind = Literal["table", "images", "npz", "code"]
+Kind = Literal["table", "images", "npz", "code", "views"]
 
 
 class Target(Section):

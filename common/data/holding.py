@@ -13,7 +13,7 @@ from umbel.common.data import images, npz, torch_sets
 from umbel.common.data.encoding import Encoding, Kind
 from umbel.common.data.image_files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES
 from umbel.common.data.labels import LabelReport, Size, encode_labels, report_labels, sort_keys
-from umbel.common.data.source import Column, Format, Indices, Source
+from umbel.common.data.source import AbsentError, Column, Format, Indices, Source
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError
 from umbel.common.examples import Examples
@@ -27,6 +27,7 @@ _MODULES = {
     "table": "tables",
     "images": "data.images",
     "npz": "data.npz",
+    "views": "data.views",
     "code": "data.torch_sets",
 }
 
@@ -45,9 +46,13 @@ def format_of(kind: Kind) -> Format:
     return cast(Format, import_module(f"umbel.common.{_MODULES[kind]}"))
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path, settings: Data | None = None) -> Kind:
     if not path.exists():
         raise InputError(f"{path} does not exist")
+    if settings and settings.has_views:
+        if not path.is_dir():
+            raise InputError(f"{path} should be a folder, with the files of data.modalities")
+        return "views"
     if path.is_dir() or path.name.lower().endswith((*IMAGE_SUFFIXES, *ARCHIVE_SUFFIXES)):
         return "images"
     return "npz" if path.suffix.lower() == ".npz" else "table"
@@ -64,6 +69,12 @@ class Part(NamedTuple):
     def labelled(cls, source: Source, settings: Data) -> Self:
         if not len(source):
             raise InputError(f"{source.place(0)}: there are no examples")
+        if settings.unlabelled == "keep":
+            try:
+                labels = source.labels()
+            except AbsentError:
+                labels = Column(np.full(len(source), np.nan))
+            return cls(source, labels, np.arange(len(source)))
         labels = source.labels()
         if len(missing := np.flatnonzero(np.isnan(labels.values))):
             problem = f"{source.place(int(missing[0]))} has no label"
@@ -77,14 +88,18 @@ class Part(NamedTuple):
 
     def split(self, share: float, rng: np.random.Generator) -> tuple[Self, Self]:
         """At random, with the same share of each class, or of each range of numbers."""
-        rows = rng.permutation(self.rows)
+        rows = rng.permutation(self.known_rows)
         rows = rows[np.argsort(sort_keys(self.labels)[rows], kind="stable")]
         held_out = np.diff(np.floor(np.arange(len(rows) + 1) * share + 1e-9)) > 0
-        train, test = np.sort(rows[~held_out]), np.sort(rows[held_out])
-        return self._replace(rows=train), self._replace(rows=test)
+        test = np.sort(rows[held_out])
+        return self._replace(rows=np.setdiff1d(self.rows, test)), self._replace(rows=test)
+
+    @property
+    def known_rows(self) -> Indices:
+        return self.rows[~np.isnan(self.labels.values[self.rows])]
 
     def report_labels(self, kind: Kind, settings: Data, *, counted: bool = True) -> LabelReport:
-        rows = self.rows if counted else self.rows[:0]
+        rows = self.known_rows if counted else self.rows[:0]
         return report_labels(self.labels, rows, kind, settings, self.source.place)
 
     def everything(self, encoding: Encoding) -> Examples:
@@ -105,7 +120,7 @@ class Holding:
         if test is None:
             rng = stream(settings.split_seed or 0, "test split")
             train, test = train.split(settings.held_out_share, rng)
-        return cls(kind, train, test)
+        return cls(kind, train, test._replace(rows=test.known_rows))
 
     @classmethod
     def open(cls, name: str, settings: Data, code_folder: Path) -> Self:
@@ -136,7 +151,10 @@ class Holding:
 
 def open_test(name: str, settings: Data, code_folder: Path) -> tuple[Kind, Part]:
     kind, whole, test = _open_parts(name, settings, code_folder)
-    return kind, Part.labelled(whole if test is None else test, settings)
+    part = Part.labelled(whole if test is None else test, settings)
+    if not len(part.known_rows):
+        raise InputError(f"{name} has no labels")
+    return kind, part._replace(rows=part.known_rows)
 
 
 def _rows_of(examples: Examples, rows: Indices) -> Examples:
@@ -146,7 +164,7 @@ def _rows_of(examples: Examples, rows: Indices) -> Examples:
 def _open_parts(name: str, settings: Data, folder: Path) -> tuple[Kind, Source, Source | None]:
     if is_code(name):
         return "code", *torch_sets.open_parts(name, folder)
-    kind = kind_of(path := Path(name))
+    kind = kind_of(path := Path(name), settings)
     if kind == "images" and (paths := images.parts(path)):
         return kind, images.open_source(paths[0], settings), images.open_source(paths[1], settings)
     if kind == "npz" and (parts := npz.open_parts(path, settings)):

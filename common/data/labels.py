@@ -69,6 +69,8 @@ def agree_on_target(reports: Mapping[str, LabelReport], kind: Kind, settings: Da
             f"the label is text at {worded[0]}, but a quantity at {uncounted[0]}; "
             "check that both files have the same label column"
         )
+    if not any(report.examples for report in reports.values()):
+        raise InputError("no training example has a label; check data.label")
     if not worded and (uncounted or not _may_be_classes(len(names), kind, settings)):
         return _number(reports.values(), kind)
     _check_overlap(counted, worded)

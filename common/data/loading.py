@@ -18,7 +18,7 @@ from umbel.common.data.data_set import DataSet
 from umbel.common.data.encoding import Encoding, Target
 from umbel.common.data.holding import Holding, Part, Report, open_test
 from umbel.common.data.source import Indices, fold
-from umbel.common.data.table_sets import open_table_set
+from umbel.common.data.table_sets import open_table_set, reading_keys
 from umbel.common.data_schema import IMAGE_SETS, SITES, TABLE_SETS, Data
 from umbel.common.devices import CPU
 from umbel.common.errors import InputError
@@ -42,13 +42,14 @@ def open_holding(settings: Data, code_folder: Path) -> Holding:
         holding = Holding.open(settings.source, settings, code_folder)
     if settings.test is None:
         return holding
-    kind, test = open_test(settings.test, settings, code_folder)
+    kind, test = open_test(settings.test, reading_keys(settings), code_folder)
     if kind != holding.kind:
         raise InputError(f"data.test is of the kind {kind}, but data.source is {holding.kind}")
     return replace(holding, test=test)
 
 
 def data_of(holding: Holding, settings: Data, agreed: Encoding | None) -> DataSet:
+    settings = reading_keys(settings)
     encoding = agreed or agree(settings, {"the data": holding.report(settings)})
     train, test = holding.examples(encoding)
     checksum = zlib.crc32(raw_bytes(test.labels), zlib.crc32(raw_bytes(train.labels)))
@@ -68,16 +69,22 @@ def server_data(
 ) -> DataSet:
     """What a server has when the sites keep their files: an encoding, and perhaps a test set."""
     kind, test = open_test(settings.test, settings, code_folder) if settings.test else (None, None)
+    own = None
+    if settings.server:
+        own_kind, labelled = open_test(settings.server, settings, code_folder)
+        own = Holding(own_kind, labelled, labelled._replace(rows=labelled.rows[:0]))
     if isinstance(reports, Encoding):
         encoding = reports
     else:
         sizes = [report.examples for report in reports.values()]
+        reports = {**reports, **({"the server": own.report(settings)} if own else {})}
         encoding = agree(settings, reports, test).model_copy(update={"site_sizes": sizes})
         announce(encoding, settings)
     examples = None
     if kind and test:
         examples, _ = Holding(kind, test, test._replace(rows=test.rows[:0])).examples(encoding)
-    return DataSet.of_sites(encoding, len(encoding.site_sizes or ()), {}, examples)
+    data = DataSet.of_sites(encoding, len(encoding.site_sizes or ()), {}, examples)
+    return replace(data, at_server=own.examples(encoding)[0] if own else None)
 
 
 def _fingerprint(examples: Examples) -> float:
@@ -103,7 +110,8 @@ def _all_sites(settings: Data, code_folder: Path, agreed: Encoding | None) -> Da
     if server.encoding.site_sizes != [len(holding.train.rows) for holding in holdings]:
         raise InputError("data.sites do not hold the rows that the run started with")
     sites = {cid: holding.examples(server.encoding) for cid, holding in enumerate(holdings)}
-    return DataSet.of_sites(server.encoding, len(sites), sites, server.test())
+    data = DataSet.of_sites(server.encoding, len(sites), sites, server.test())
+    return replace(data, at_server=server.at_server)
 
 
 def _image_set(settings: Data) -> DataSet:

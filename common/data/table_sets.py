@@ -8,16 +8,24 @@ import numpy as np
 from umbel.common.data.holding import Holding, Part, format_of
 from umbel.common.data.set_folders import find_folder
 from umbel.common.data.source import Column
-from umbel.common.data_schema import Data
+from umbel.common.data_schema import Data, Modality
 from umbel.common.errors import InputError
 
 _NEWS_CLASSES = ["World", "Sports", "Business", "Sci/Tech"]
+_MFEAT_WIDTHS = {"fou": 76, "fac": 216, "kar": 64, "pix": 240, "zer": 47, "mor": 6}
 _KEYS: dict[str, dict[str, Any]] = {
     "bank-marketing": {"label": "y"},
     "ag-news": {
         "label": "class",
         "header": ["class", "title", "description"],
         "text": ["title", "description", "text"],
+    },
+    "mfeat": {
+        # Each file's columns are numbered, and the last is the digit.
+        "modalities": {
+            name: Modality(file=f"mfeat-{name}.csv", label=str(width))
+            for name, width in _MFEAT_WIDTHS.items()
+        }
     },
     "splice": {
         "label": "class",
@@ -40,6 +48,8 @@ def reading_keys(settings: Data) -> Data:
 
 def open_table_set(settings: Data) -> Holding:
     settings, test = reading_keys(settings), None
+    if settings.source == "mfeat":
+        return Holding.open(str(_file(settings, "mfeat-fou.csv").parent), settings, Path())
     if settings.source == "bank-marketing":
         train = _open(_file(settings, "bank-additional-full.csv", "bank-full.csv"), settings)
     elif settings.source == "splice":

@@ -11,6 +11,7 @@ from umbel.common.errors import InputError
 from umbel.common.model_schema import TORCHVISION, Model
 from umbel.common.models import classic, resnets, small_cnns
 from umbel.common.models.dense import logistic, mlp
+from umbel.common.models.multimodal import Multimodal
 from umbel.common.models.recurrent import Gru
 from umbel.common.models.small_cnns import lenet5
 from umbel.common.own_code import find_function
@@ -32,6 +33,10 @@ class Shaped(Protocol):
     def num_classes(self) -> int:
         """The number of outputs, which is 1 for regression."""
 
+    @property
+    def modalities(self) -> dict[str, list[int]] | None:
+        """The places of each modality's inputs."""
+
 
 _BUILT_IN: dict[str, ModelFactory] = {
     "logistic": logistic,
@@ -51,6 +56,7 @@ _BUILT_IN: dict[str, ModelFactory] = {
     "resnet50": resnets.resnet50,
     "wide-resnet": resnets.wide_resnet,
     "gru": Gru,
+    "multimodal": Multimodal,
 }
 
 
@@ -71,9 +77,12 @@ def find_factory(settings: Model, folder: Path, *, pretrained: bool = True) -> M
 
 def build_model(factory: ModelFactory, experiment: schema.Experiment, data: Shaped) -> nn.Module:
     """The run's initial model, which depends only on the seed."""
+    settings, arguments = experiment.model, experiment.model.arguments
+    if (settings.is_own_code or settings.name == "multimodal") and data.modalities:
+        arguments["modalities"] = data.modalities
     with seeded_torch(derive(experiment.seed, "initial model")):
         try:
-            model = factory(data.input_shape, data.num_classes, **experiment.model.arguments)
+            model = factory(data.input_shape, data.num_classes, **arguments)
         except InputError:
             raise
         except Exception as error:

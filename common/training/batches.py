@@ -1,7 +1,7 @@
 """Which of a client's rows each step of a round uses."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ class BatchPlan:
     steps_per_epoch: int
     # The training loss is the mean over the steps from this one on: the last epoch, or all.
     scored_from: int
+    # In semi-supervised learning, how many of each batch's first rows have labels.
+    labelled: int = 0
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -27,9 +29,8 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 def training_count(experiment: schema.Experiment, examples: int) -> int:
     """How many of a client's rows it trains on. The rest are for validation."""
-    if isinstance(experiment.pruning, SubFedAvg):
-        return max(1, examples - max(1, int(examples * experiment.pruning.validation)))
-    return examples
+    user = experiment.pruning if isinstance(experiment.pruning, SubFedAvg) else experiment.blending
+    return examples if user is None else max(1, examples - max(1, int(examples * user.validation)))
 
 
 def batch_sizes(examples: int, settings: schema.Train, batch_norm: bool) -> tuple[list[int], int]:
@@ -54,3 +55,12 @@ def plan_batches(
     passes = [rng.permutation(examples) for _ in range(math.ceil(needed / examples))]
     order = torch.from_numpy(np.concatenate(passes)[:needed])
     return BatchPlan(order, sizes, steps_per_epoch, scored_from)
+
+
+def side_by_side(plans: list[BatchPlan]) -> BatchPlan:
+    """Each step's batch is that step's batches of all the plans, end to end."""
+    if len(plans) == 1:
+        return plans[0]
+    by_step = zip(*(plan.order.split(plan.sizes) for plan in plans), strict=True)
+    batches = [torch.cat(parts) for parts in by_step]
+    return replace(plans[0], order=torch.cat(batches), sizes=[len(batch) for batch in batches])

@@ -10,7 +10,7 @@ from umbel.common.arrays import Tensors
 from umbel.common.examples import Batch
 from umbel.common.task import Loss
 
-Objective = Callable[[Callable[[Tensor], Tensor], Batch], Tensor]
+Objective = Callable[[nn.Module, Batch], Tensor]
 # Fills `.grad` of the weights, and returns the batch's loss without any penalty.
 GradientRule = Callable[[nn.Module, Batch], Tensor]
 
@@ -20,7 +20,7 @@ def supervised(loss: Loss) -> Objective:
 
 
 def autocast(inner: Objective, device: torch.device, dtype: torch.dtype) -> Objective:
-    def objective(forward: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    def objective(forward: nn.Module, batch: Batch) -> Tensor:
         with torch.autocast(device.type, dtype):
             return inner(forward, batch)
 

@@ -1,6 +1,7 @@
 """A prepared piece of training, and its result."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -20,12 +21,13 @@ class Download:
     is_packed: bool
     # The client's state, with what it must remember of this download.
     state: Tree
+    # None for a job that came in no message.
+    ticket: Ticket | None = None
 
 
 @dataclass(frozen=True)
 class Job:
     cid: int
-    ticket: Ticket
     download: Download
     # The client's rows of the training set.
     rows: Tensor
@@ -48,6 +50,7 @@ class Job:
     is_held: bool = False
     progress: float = 1.0
     own_start: Snapshot | None = None
+    wants_gradient: bool = False
 
     @property
     def start(self) -> Snapshot:
@@ -66,5 +69,7 @@ class Trained:
     after_first_epoch: Tensor | None = None
     # How many steps were taken, if perhaps not all.
     steps: int | None = None
-    # The mean square of the examples' losses, if client selection needs it.
-    squared_loss: Tensor | None = None
+    # What techniques measured.
+    metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
+    # Over all of the job's examples, at its last weights, if it asks for that.
+    gradient: Tensor | None = None

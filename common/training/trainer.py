@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor, nn
 
-from umbel.common import schema
+from umbel.common import jobs, schema
 from umbel.common.arrays import Tensors
 from umbel.common.augmentation import moved
 from umbel.common.compression_schema import FedDip, SubFedAvg
 from umbel.common.evaluation import placement
 from umbel.common.examples import Batch, Examples
-from umbel.common.layout import Layout
+from umbel.common.local_layers import layout_of
 from umbel.common.masks import prunable_names
 from umbel.common.randomness import seeded_torch
 from umbel.common.storage import Tree
@@ -24,7 +25,12 @@ from umbel.common.training.control import Control
 from umbel.common.training.gradients import GradientRule
 from umbel.common.training.job import Job, Trained
 from umbel.common.training.optimizers import build_optimizer, optimizer_state
+from umbel.common.training.planning import technique_for
 from umbel.common.training.schedules import Plateau
+from umbel.common.training.technique import Technique
+
+# The key of a client's local layers in its state.
+LOCAL = "local"
 
 
 def steps(
@@ -52,9 +58,11 @@ class Trainer:
         self._settings, self._schedule = experiment.train, experiment.schedule
         self._pruning, self._task = experiment.pruning, task.on(devices[0])
         self._model = model.to(devices[0])
-        self._layout = Layout.of_module(model)
-        self._weights: dict[str, Tensor] = {
-            name: model.get_parameter(name) for name in self._layout.weights
+        self._experiment, self._layout = experiment, layout_of(experiment, model)
+        parameters = dict(model.named_parameters())
+        local = [n for n in self._layout.local if n in parameters and parameters[n].requires_grad]
+        self._weights: Tensors = {
+            name: parameters[name] for name in (*self._layout.weights, *local)
         }
         self._forward = nn.DataParallel(model, devices) if len(devices) > 1 else model
         self._device, self._dtype = placement(model)
@@ -74,7 +82,9 @@ class Trainer:
         scaler = torch.amp.GradScaler(self._device.type, init_scale=2.0**10, enabled=scaled)
         plateau = self._plateau(job.download.state)
         masks = self._masks(job)
-        rule = self._rule(job, masks, scaler, optimizer)
+        with seeded_torch(job.seed, self._device) if self._experiment.blending else nullcontext():
+            technique = technique_for(self._experiment, self._task, self._model, job, examples)
+        rule = self._rule(job, technique, masks, scaler, optimizer)
 
         def step(index: int) -> None:
             optimizer.param_groups[0]["lr"] = job.rates[index] * (plateau.factor if plateau else 1)
@@ -94,27 +104,56 @@ class Trainer:
             for loss in steps(self._forward, batches, rule, step):
                 self._control.step_done()
                 losses.append(loss)
+                if len(losses) % job.plan.steps_per_epoch == 0:
+                    technique.after_epoch(len(losses) // job.plan.steps_per_epoch)
                 if isinstance(self._pruning, SubFedAvg) and len(losses) == job.plan.steps_per_epoch:
                     after_first_epoch = self._layout.snapshot(self._model.state_dict()).weights
                 if plateau and len(losses) in (epoch_start + job.plan.steps_per_epoch, len(sizes)):
                     plateau.observe(_mean_from(epoch_start, losses, sizes).item())
                     epoch_start = len(losses)
 
-        state: Tree = {}
+        state, metrics = technique.state(), technique.metrics()
+        gradient = self.full_gradient(job, examples) if job.wants_gradient else None
         if self._settings.keep_optimizer:
             state["optimizer"] = optimizer_state(optimizer, self._weights)
         if plateau and self._schedule.scope == "run":
             state["plateau"] = asdict(plateau)
         entries = self._model.state_dict()
+        if self._layout.local:
+            state[LOCAL] = {name: entries[name].clone() for name in self._layout.local}
         model = {
             name: entries[name].to(entry.dtype) for name, entry in self._layout.travelling.items()
         }
         # A job that was cut short is scored on the epoch that it ended in.
         per_epoch = job.plan.steps_per_epoch
         first = min(job.plan.scored_from, max(len(losses) - 1, 0) // per_epoch * per_epoch)
-        squared = _mean_from(first, self._squares, sizes) if self._squares else None
+        if self._squares:
+            metrics[jobs.SQUARED_LOSS] = _mean_from(first, self._squares, sizes)
         loss = _mean_from(first, losses, sizes) if losses else torch.zeros(())
-        return Trained(model, loss, state, after_first_epoch, len(losses), squared)
+        return Trained(model, loss, state, after_first_epoch, len(losses), metrics, gradient)
+
+    def full_gradient(self, job: Job, examples: Examples) -> Tensor:
+        """The objective's mean gradient over all examples, at the model's weights as they stand."""
+        model, weights = self._model.train(), [self._weights[name] for name in self._layout.weights]
+        buffers = {name: value.clone() for name, value in model.named_buffers()}
+        total = torch.zeros(self._layout.size, dtype=self._layout.dtype, device=self._device)
+        is_known, size = examples.labels >= 0, self._settings.batch_size
+        with seeded_torch(job.seed, self._device):
+            for kind, labelled in ((is_known, len(examples)), (~is_known, 0)):
+                objective = gradients.supervised(self._task.loss)
+                if self._experiment.semi_supervised:
+                    part = replace(job, plan=replace(job.plan, labelled=labelled))
+                    technique = technique_for(self._experiment, self._task, model, part, examples)
+                    objective = technique.objective(objective)
+                # Equal parts, as batch norm cannot take a last one of a single example.
+                rows = kind.nonzero()[:, 0]
+                for batch in rows.tensor_split(max(len(rows) // size, 1)) if len(rows) else ():
+                    loss = objective(model, examples.batch(batch, self._device, self._dtype))
+                    found = torch.autograd.grad(loss, weights, materialize_grads=True)
+                    total.add_(torch.cat([g.flatten() for g in found]), alpha=len(batch))
+        for name, value in model.named_buffers():
+            value.copy_(buffers[name])
+        return (total / len(examples)).cpu()
 
     def _batches(self, job: Job, examples: Examples) -> Iterator[Batch]:
         order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
@@ -143,25 +182,26 @@ class Trainer:
     def _rule(
         self,
         job: Job,
+        technique: Technique,
         masks: Tensors,
         scaler: torch.amp.GradScaler,
         optimizer: torch.optim.Optimizer,
     ) -> GradientRule:
-        objective = gradients.supervised(self._loss)
+        objective = technique.objective(gradients.supervised(self._loss))
         if (precision := self._settings.precision) != "float32":
             objective = gradients.autocast(objective, self._device, getattr(torch, precision))
-        rule = gradients.backprop(objective, scaler, optimizer)
+        rule = technique.rule(gradients.backprop(objective, scaler, optimizer), self._weights)
         if self._settings.clip is not None:
             rule = gradients.clipped(rule, self._weights, self._settings.clip)
         if job.penalty and isinstance(self._pruning, FedDip):
-            names = prunable_names(self._layout) if self._pruning.prune else list(self._weights)
+            names = prunable_names(self._layout) if self._pruning.prune else self._layout.weights
             weights = {name: self._weights[name] for name in names}
             rule = gradients.penalised(rule, weights, job.penalty, self._pruning.penalty_norm)
         if job.regrow:
             rule = gradients.straight_through(rule, self._weights, masks)
         if job.mu:
             anchor = self._layout.views(job.start.weights.to(self._device))
-            rule = gradients.proximal(rule, self._weights, anchor, job.mu)
+            rule = gradients.proximal(rule, {n: self._weights[n] for n in anchor}, anchor, job.mu)
         return rule
 
     def _masks(self, job: Job) -> Tensors:

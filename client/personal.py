@@ -1,0 +1,56 @@
+"""Adapting a model to one client, and saving it."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from umbel.common import schema
+from umbel.common.errors import RunError
+from umbel.common.evaluation import placement
+from umbel.common.examples import Examples
+from umbel.common.files import FORMAT_VERSION, write_atomically
+from umbel.common.learning_schema import Personalisation
+from umbel.common.randomness import seeded_torch, stream
+from umbel.common.storage import serialise_tensors
+from umbel.common.task import Task
+from umbel.common.training import gradients
+from umbel.common.training.batches import plan_batches
+from umbel.common.training.trainer import steps
+
+
+def adapt(
+    model: nn.Module,
+    examples: Examples,
+    settings: Personalisation,
+    train: schema.Train,
+    task: Task,
+    seed: int,
+) -> None:
+    """Take plain SGD steps at the inner rate, in place."""
+    device, dtype = placement(model)
+    train = train.model_copy(update={"steps": settings.adapt_steps})
+    plan = plan_batches(len(examples), train, stream(seed, "batches"))
+    order = plan.order.to(examples.labels.device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=settings.inner_lr)
+    scaler = torch.amp.GradScaler(device.type, enabled=False)
+    rule = gradients.backprop(gradients.supervised(task.loss), scaler, optimizer)
+
+    def step(index: int) -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    optimizer.zero_grad()
+    batches = (examples.batch(rows, device, dtype) for rows in order.split(plan.sizes))
+    with seeded_torch(seed, device):
+        for _ in steps(model, batches, rule, step):
+            pass
+
+
+def save_model(model: nn.Module, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError(f"cannot make {path.parent}: {error.strerror}") from None
+    header = {"format_version": str(FORMAT_VERSION)}
+    write_atomically(path, serialise_tensors(model.state_dict(), header))

@@ -1,0 +1,88 @@
+"""What an experiment may add to a synchronous round: a server that trains, scores, onlookers."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from flwr.app import ArrayRecord, RecordDict
+from torch import Tensor, nn
+
+from umbel.common import jobs
+from umbel.common.arrays import to_tensors
+from umbel.common.errors import PayloadError
+from umbel.common.layout import Entry, all_finite, check_entries
+from umbel.common.problem import Problem
+from umbel.common.storage import Tree
+from umbel.common.training.blending import score
+from umbel.server.aggregation import Aggregator, ScoredMean, Update
+from umbel.server.learner import Learner
+from umbel.server.onlookers import Onlookers
+from umbel.server.outcomes import Outcome
+from umbel.server.replies import Phase
+
+# Keeps a sum of weighted updates finite.
+_HIGHEST_SCORE = 1e15
+
+
+class Company:
+    def __init__(
+        self, problem: Problem, model: nn.Module, device: torch.device, folder: Path | None
+    ) -> None:
+        experiment, semi = problem.experiment, problem.experiment.semi_supervised
+        self.trains_alone = semi is not None and semi.is_server_alone
+        self._scores_clients = experiment.blending is not None and experiment.blending.clients
+        self._onlookers = Onlookers(experiment, problem.layout(model), folder)
+        self._learner = None
+        if semi and semi.labels == "server":
+            self._learner = Learner(problem, copy.deepcopy(model), device)
+
+    def begin(self, number: int, phase: Phase) -> None:
+        self._phase, self._figures = phase, dict[str, float]()
+        if self._onlookers.begin(number, phase.coordinator.model):
+            phase.config[jobs.SEND_GRADIENT] = True
+
+    def start_sum(self, aggregator: Aggregator) -> Aggregator:
+        """The server trains here, while the clients do, and from the same model."""
+        if self._learner:
+            start, mask = self._phase.coordinator.model, self._phase.coordinator.mask
+            update, loss, gradient = self._learner.train(self._phase.config, start, mask)
+            aggregator.add(update)
+            self._onlookers.add(None, start, update, gradient)
+            self._figures["server_loss"] = loss
+        return ScoredMean(aggregator) if self._scores_clients else aggregator
+
+    def look_at(self, outcome: Outcome, reply: RecordDict, update: Update) -> Update:
+        """Returns the update with the weight that it has earned."""
+        if self._scores_clients and outcome.report:
+            reported = (
+                jobs.number(outcome.report.metrics, n) for n in (jobs.OVERFITTING, jobs.GAIN)
+            )
+            earned = score(*torch.tensor([*reported], dtype=torch.float64))
+            update = replace(update, factor=min(float(earned), _HIGHEST_SCORE))
+        gradient = self._gradient(reply) if jobs.SEND_GRADIENT in self._phase.config else None
+        start = self._phase.coordinator.start_of(outcome.cid)
+        self._onlookers.add(outcome.cid, start, update, gradient)
+        return update
+
+    def end(self) -> dict[str, float]:
+        """The round has become the global model."""
+        if self._learner:
+            self._learner.commit()
+        coordinator = self._phase.coordinator
+        return self._figures | self._onlookers.end(coordinator.model, bool(coordinator.groups))
+
+    def state(self) -> Tree:
+        return {"learner": self._learner.state} if self._learner else {}
+
+    def restore(self, state: Tree) -> None:
+        if self._learner:
+            self._learner.state = state["learner"]
+
+    def _gradient(self, reply: RecordDict) -> Tensor:
+        layout = self._phase.coordinator.layout
+        tensors = to_tensors(jobs.record(reply, jobs.GRADIENT, ArrayRecord))
+        check_entries(tensors, {"": Entry(torch.Size([layout.size]), layout.dtype)})
+        if not all_finite(tensors[""]):
+            raise PayloadError("its gradient is not finite")
+        return tensors[""]

@@ -1,0 +1,93 @@
+"""Every participant's model of some rounds, kept for later study."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import safetensors.torch
+
+from umbel.common.errors import InputError, RunError
+from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.layout import Layout, Snapshot
+from umbel.common.storage import serialise_tensors
+from umbel.server.aggregation import Update
+
+ROUNDS_FOLDER, _INDEX = "rounds", "round.json"
+
+
+@dataclass(frozen=True)
+class Participant:
+    # None for the server.
+    cid: int | None
+    examples: int
+    group: int | None
+    # The names of its model, and of the one that it started from.
+    model: str
+    start: str
+
+
+class KeptRound:
+    """A folder of models. The index is written last, so a folder without one does not count."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.folder, self._layout = folder, layout
+        self.participants: list[Participant] = []
+
+    @classmethod
+    def begin(cls, run: Path, number: int, layout: Layout, start: Snapshot) -> Self:
+        kept = cls(run / ROUNDS_FOLDER / f"{number:06}", layout)
+        shutil.rmtree(kept.folder, ignore_errors=True)
+        try:
+            kept.folder.mkdir(parents=True)
+        except OSError as error:
+            raise RunError(f"cannot make {kept.folder}: {error.strerror}") from None
+        kept._save("start", start)
+        return kept
+
+    @classmethod
+    def all_in(cls, run: Path, layout: Layout) -> list[Self]:
+        found = []
+        for path in sorted((run / ROUNDS_FOLDER).glob(f"*/{_INDEX}")):
+            found.append(kept := cls(path.parent, layout))
+            try:
+                index = json.loads(path.read_bytes())
+                check_format_version(path, int(index["format_version"]))
+                kept.participants = [Participant(**entry) for entry in index["participants"]]
+            except (KeyError, TypeError, json.JSONDecodeError) as error:
+                raise InputError(f"{path} is damaged: {error!r}") from None
+        if not found:
+            raise InputError(f"{run} kept no models; run it with checkpoint.keep_rounds = 1")
+        return found
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    def add(self, cid: int | None, start: Snapshot, update: Update) -> None:
+        name = "server" if cid is None else f"client-{cid}"
+        origin = "start" if update.group is None else f"start-of-group-{update.group}"
+        if not self._path(origin).exists():
+            self._save(origin, start)
+        self._save(name, Snapshot(start.weights + update.delta, update.buffers))
+        self.participants.append(Participant(cid, update.examples, update.group, name, origin))
+
+    def end(self, model: Snapshot) -> None:
+        self._save("global", model)
+        entries = [vars(participant) for participant in self.participants]
+        index = {"format_version": FORMAT_VERSION, "participants": entries}
+        write_atomically(self.folder / _INDEX, json.dumps(index, indent=1).encode())
+
+    def load(self, name: str) -> Snapshot:
+        try:
+            return self._layout.snapshot(safetensors.torch.load_file(self._path(name)))
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise InputError(f"{self._path(name)} is missing or damaged: {error}") from None
+
+    def _save(self, name: str, model: Snapshot) -> None:
+        header = {"format_version": str(FORMAT_VERSION)}
+        write_atomically(self._path(name), serialise_tensors(self._layout.tensors(model), header))
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
