@@ -82,6 +82,9 @@ class Line:
         """Until the client hangs up. Raises PayloadError if it breaks the protocol."""
         assembly = None
         while isinstance(frame := await stream.read(), pb.Frame):
+            if self.dismissal.done():
+                # The client's next connection may already have been told to deliver this reply.
+                return
             self._seat.active_at = time.monotonic()
             if frame.HasField("start"):
                 assembly = None

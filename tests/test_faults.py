@@ -1,5 +1,6 @@
 """What goes wrong in real federations, over real sockets."""
 
+import asyncio
 import ctypes
 import fcntl
 import gc
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -45,6 +47,7 @@ from umbel.common.run_plan import RunPlan
 from umbel.common.training.control import Control
 from umbel.server import FedAdam, FedAvg, GrpcGrid
 from umbel.server.app import prepare_run
+from umbel.server.line import Errand, Line, Seat
 
 STRATEGIES = ["fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "median", "trimmed-mean"]
 ENDLESS = {"rounds": 1_000_000}
@@ -136,6 +139,22 @@ def test_a_job_outlasts_cut_links_and_counts_once():
         result = strategy.start(grid, to_record(weights(0)), 1)
     proxies[0].listener.close()
     assert (calls, to_tensors(result.arrays)["w"]) == ([0], 4)
+
+
+def test_a_replaced_connection_leaves_its_last_reply_to_the_new_one():
+    async def read():
+        line.dismiss("")
+        return next(frames, None)
+
+    async def receive():
+        nonlocal line
+        line = Line(None, 1, Seat({1: errand}), lambda *_: None)
+        await line.receive(SimpleNamespace(read=read), lambda: None, lambda: None)
+
+    parcel = wire.pack_reply("train", RecordDict(), 1)
+    line, errand, frames = None, Errand(parcel, None), parcel.frames()
+    asyncio.run(receive())
+    assert errand.is_open
 
 
 def test_no_message_outlives_its_round():
