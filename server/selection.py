@@ -63,7 +63,8 @@ class Selector:
         if self._history is not None:
             for outcome in used:
                 self._history.add(number, outcome)
-            if isinstance(self._settings, schema.Oort):
+            # A round without a loss adds no gain, and must not close the same window again.
+            if isinstance(self._settings, schema.Oort) and len(self._history.gains) == number:
                 self._history.raises += has_stalled(self._history.gains, self._settings.window)
 
     def state(self) -> Tree:

@@ -54,6 +54,13 @@ def test_active_draws_nine_of_ten_by_value():
     assert {sum(cid >= 75 for cid in cohort) for cohort in cohorts} == {9, 10}
 
 
+def test_oorts_pacer_closes_a_window_once():
+    selector = selection.Selector(schema.Oort(window=1), 1)
+    for number, used in enumerate([[outcome(0, 9)], [outcome(0, 1)], [], []], start=1):
+        selector.observe(number, used)
+    assert selector.state()["raises"] == 1
+
+
 def test_oorts_utility_and_scores():
     losses = np.array([1.0, 2, 2, 4])
     assert history([outcome(0, 4, squared=(losses**2).mean())]).utility(0) == 10
