@@ -18,13 +18,19 @@ def read_devices(path: Path) -> list[dict[str, float]]:
     table, columns = Table(path, TableKeys()), {}
     for name, cells in table.columns.items():
         if (key := name.replace(" ", "_")) in Device.model_fields:
-            columns[key] = table.numbers(name)[cells.codes].tolist()
+            try:
+                columns[key] = table.numbers(name)[cells.codes].tolist()
+            except InputError as error:
+                # The advice names keys of [data], which do not apply to this table.
+                raise InputError(str(error).rpartition("; ")[0] or str(error)) from None
         elif infer_kind(table, name) == "numeric" and key not in ("cid", "id"):
             raise InputError(
                 f"{path}: unknown column '{name}'; {suggest(key, Device.model_fields)}"
             )
     if "step_s" not in columns:
         raise InputError(f"{path} needs a column step_s, with the seconds of one training step")
+    if any(map(math.isnan, columns["step_s"])):
+        raise InputError(f"{path} has an empty cell under step_s, which every device needs")
     return [
         {key: values[row] for key, values in columns.items() if not math.isnan(values[row])}
         for row in range(len(table))

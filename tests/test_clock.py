@@ -116,3 +116,13 @@ def test_the_sequential_learner_has_all_rows_and_no_link(tmp_path):
     changes = devices(8, 1, latency_s=9.0, interaction_s=9.0) | {"strategy.name": "sequential"}
     assert run_small(changes, out=tmp_path).metrics.virtual_time.tolist() == [8, 16, 24]
     assert {row["examples"] for row in rows(tmp_path / "clients.csv")} == {"240"}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [(",1", "an empty cell under step_s"), ("1,fast", "'fast' is not a number like the others$")],
+)
+def test_a_bad_cell_in_the_table_of_devices_is_named(row, message, tmp_path):
+    (path := tmp_path / "devices.csv").write_text(f"step_s,up_mbps\n1,1\n{row}\n")
+    with pytest.raises(InputError, match=message):
+        experiment({"timing": {"speeds": "table", "devices": str(path)}})
