@@ -1,11 +1,12 @@
 """What the strategies share whose jobs outlast a round."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from flwr.app import Error, Message, MessageType, MetricRecord
 
 from umbel.common import jobs
+from umbel.common.errors import listing
 from umbel.common.flower_internals import NODE_UNAVAILABLE
 from umbel.common.storage import Tree
 from umbel.server.driver import Orders, RoundResult
@@ -70,15 +71,24 @@ class Asynchronous(FedAvg):
         self._flights.launch(flight.cid, message, keep_base=keep_base, resends=resends)
         return True
 
-    def _wait_for_absent(self, is_enough: Callable[[], bool]) -> bool:
-        """Whether enough clients came back in time."""
+    def _wait_for_quorum(
+        self, is_enough: Callable[[], bool], lacking: Callable[[], Collection[int]]
+    ) -> bool:
+        """Whether enough of the lacking clients came back in time."""
         runtime, wait_s = self._runtime, self._quorum.wait_s
-        log.warning("Too few clients are there; waiting up to %g s", wait_s)
+        log.warning(
+            "Below the quorum of %d; waiting up to %g s for --cid %s",
+            *(self._quorum.count, wait_s, listing(sorted(lacking()))),
+        )
         until = runtime.now() + wait_s
         while not is_enough():
             if runtime.now() >= until:
-                self._outcomes.is_stalled, self._outcomes.quorum = True, self._quorum.count
-                self._outcomes.absent = sorted(runtime.absent())
+                self._stall(lacking())
                 return False
             runtime.sleep(POLL_S)
         return True
+
+    def _stall(self, lacking: Collection[int]) -> None:
+        """End the run with this round, which a resumed run does again."""
+        self._outcomes.is_stalled, self._outcomes.quorum = True, self._quorum.count
+        self._outcomes.absent = sorted(lacking)

@@ -22,6 +22,8 @@ from umbel.server.staleness import weighed
 
 # How often the server looks for a client that has come back, while it has a slot to fill.
 _REFILL_S = 1.0
+# How often benched clients get another job, while a buffer is below the quorum without them.
+_RETRIES = 2
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Buffer:
     # The jobs that may still join. A member's next job waits for the next round.
     candidates: set[str] = field(default_factory=set)
     replies: int = 0
+    retries: int = 0
 
 
 class FedBuff(Asynchronous):
@@ -135,20 +138,33 @@ class FedBuff(Asynchronous):
         drift = None
         if flight.base and not isinstance(self._settings, schema.FedBuff):
             drift = flight.base.weights - coordinator.model.weights
-        buffer.mean.add(weighed(self._settings, update, outcome.staleness, drift, self._last_step))
+        last_step, buffers = self._last_step, coordinator.model.buffers
+        buffer.mean.add(
+            weighed(self._settings, update, outcome.staleness, drift, last_step, buffers)
+        )
         return update
 
     def _await_clients(self, phase: Phase, buffer: _Buffer) -> bool:
-        """No open job can join the buffer. Below the quorum, wait for an absent client."""
+        """No open job can join the buffer. Whether there is still hope of the quorum."""
 
         def has_candidate() -> bool:
             self._fill_slots(phase, buffer)
             return bool(buffer.candidates)
 
-        if len(buffer.members) >= self._quorum.count or not self._runtime.absent():
+        if len(buffer.members) >= self._quorum.count:
             return False
-        buffer.benched -= set(self._runtime.absent())
-        return self._wait_for_absent(has_candidate)
+        if absent := self._runtime.absent():
+            buffer.benched -= set(absent)
+            return self._wait_for_quorum(has_candidate, self._runtime.absent)
+        if not buffer.members:
+            return False
+        # The members have gone on from their updates, so the buffer cannot just be dropped.
+        if buffer.retries == _RETRIES:
+            self._stall(buffer.benched)
+            return False
+        buffer.retries += 1
+        buffer.benched.clear()
+        return True
 
 
 class FedAsync(FedBuff):

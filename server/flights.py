@@ -94,8 +94,10 @@ class Flights:
             parcel = wire.Parcel(1, header, arrays)
             message = parcel.open(cid, is_reply=False)
             self._coordinator.reopen(cid, Ticket.read(message.content))
-            if not self._runtime.is_virtual:
+            # Times from a real clock mean nothing to another process, the simulator included.
+            if not self._runtime.is_virtual or sent_at > self._runtime.now():
                 sent_at = self._runtime.now()
+                hurried_at = None if hurried_at is None else sent_at
             flight = Flight(cid, version, base, parcel, resends, sent_at, hurried_at)
             self._add(self._runtime.send_again(message, sent_at, hurried_at), flight)
 

@@ -4,11 +4,12 @@ Each client holds an open job, on which it trains until it is contacted. A conta
 and the next one carries the server's model as it was before the round.
 """
 
+import logging
 from functools import partial
 
 import numpy as np
 import torch
-from flwr.app import RecordDict
+from flwr.app import ConfigRecord, RecordDict
 
 from umbel.common import jobs
 from umbel.common import strategy_schema as schema
@@ -18,11 +19,14 @@ from umbel.common.storage import Tree
 from umbel.server.aggregation import Blend, Mean, Update
 from umbel.server.asynchronous import POLL_S, Asynchronous
 from umbel.server.driver import RoundResult
+from umbel.server.flights import Flight
 from umbel.server.outcomes import Outcome
 from umbel.server.replies import Phase
 from umbel.server.runtime import Standing
 from umbel.server.shelf import Shelf
 from umbel.server.validation import Report
+
+log = logging.getLogger(__name__)
 
 
 class QuAFL(Asynchronous):
@@ -39,13 +43,11 @@ class QuAFL(Asynchronous):
 
     def _run_round(self, number: int, phase: Phase, deadline_s: float) -> RoundResult:
         size = self._settings.cohort_size(self._min_clients)
-        if len(self._reachable()) < self._quorum.count and not self._wait_for_absent(
-            lambda: len(self._reachable()) >= self._quorum.count
-        ):
+        if not (self._has_quorum() or self._wait_for_quorum(self._has_quorum, self._away)):
             return self._skip(number)
         for cid in self._flights.idle().tolist():
             self._launch(phase, cid, self._extras(phase, cid, size) | {jobs.MIX: 0.0})
-        reachable = [cid for cid in self._reachable() if cid in self._flights.of_client]
+        reachable = sorted(self._flights.of_client.keys() - self._away())
         rng = stream(self._seed, "selection", number)
         cohort = phase.coordinator.selector.choose(
             reachable, min(size, len(reachable)), number, rng
@@ -53,30 +55,45 @@ class QuAFL(Asynchronous):
         for cid in cohort:
             self._flights.hurry(self._flights.of_client[cid])
         mean, until = Mean(by_examples=False), self._runtime.now() + self._settings.contact_s
+        outcomes, landed = self._outcomes, dict[int, Flight]()
         for cid in cohort:
-            self._outcomes.train[cid] = self._contact(number, phase, cid, mean, until)
+            outcomes.train[cid], landed[cid] = self._contact(number, phase, cid, mean, until)
 
-        used = sum(not outcome.reason for outcome in self._outcomes.train.values())
+        if self._is_below_quorum():
+            self._skip(number)
+        else:
+            phase.commit()
+        for outcome in outcomes.used:
+            self._work[:, outcome.cid] += outcome.steps or 0, 1
+        used = len(outcomes.used)
         for cid in cohort:
             if cid not in self._flights.of_client:
                 extras = self._extras(phase, cid, used or size) | {jobs.REPEAT: 1}
-                # What the server did not take in, the client must not give up.
-                refused = {jobs.MIX: 0.0} if self._outcomes.train[cid].reason else {}
-                self._launch(phase, cid, extras | refused)
+                owed = _owed_mix(landed[cid]) if outcomes.train[cid].reason else {}
+                self._launch(phase, cid, extras | owed)
         if not used:
-            return self._skip(number)
+            return None, None
         share = used / (used + 1) if self._settings.server_averaging else 1.0
         self._outcomes.step_share = share
         return self._step(number, Blend(mean, share, phase.coordinator.model.buffers))
 
-    def _reachable(self) -> list[int]:
-        """Without the absent, and those who have yet to answer an earlier contact."""
+    def _is_below_quorum(self) -> bool:
+        """A client that dropped out, or whose answer serves a later round, is not missed."""
+        outcomes = self._outcomes
+        present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
+        outcomes.quorum = max(min(self._quorum.count, present), 1)
+        return len(outcomes.used) < outcomes.quorum
+
+    def _has_quorum(self) -> bool:
+        return self._min_clients - len(self._away()) >= self._quorum.count
+
+    def _away(self) -> set[int]:
+        """The absent, and those who have yet to answer an earlier contact."""
         runtime, flights = self._runtime, self._flights.open
         asked = [key for key, flight in flights.items() if flight.hurried_at is not None]
         standings = runtime.watch(asked, runtime.now()) if asked else {}
         owing = {flights[key].cid for key in asked if standings[key] != Standing.READY}
-        away = owing.union(runtime.absent())
-        return [cid for cid in range(self._min_clients) if cid not in away]
+        return owing.union(runtime.absent())
 
     def _extras(self, phase: Phase, cid: int, contacted: int) -> jobs.Extras:
         settings = self._settings
@@ -97,14 +114,21 @@ class QuAFL(Asynchronous):
     def _launch(self, phase: Phase, cid: int, extras: jobs.Extras) -> str:
         return self._flights.launch(cid, phase.message(cid, extras=extras), keep_base=False)
 
-    def _contact(self, number: int, phase: Phase, cid: int, mean: Mean, until: float) -> Outcome:
-        """Take a hurried client's model, asking again if either side cannot decode the other's."""
+    def _contact(
+        self, number: int, phase: Phase, cid: int, mean: Mean, until: float
+    ) -> tuple[Outcome, Flight]:
+        """Take a hurried client's model, asking again if either side cannot decode the other's.
+
+        Also gives the last job that the client had.
+        """
         outcome = Outcome(cid)
         while self._has_answered(cid, until):
             flight, reply = self._land(self._flights.of_client[cid])
-            # A job that neither mixes nor trains brings back the client's model as it stands.
+            # A job without steps brings back the client's model as it stands.
             again: jobs.Extras = {jobs.MIX: 0.0, jobs.STEP_LIMIT: 0}
-            if self._resend(phase, flight, reply, again, keep_base=False):
+            if reply.has_error() and self._resend(
+                phase, flight, reply, again | _owed_mix(flight), keep_base=False
+            ):
                 continue
             earlier = outcome.report
             try:
@@ -115,13 +139,12 @@ class QuAFL(Asynchronous):
                 phase.coordinator.accept(cid, True, None)
                 self._launch(phase, cid, again)
                 continue
-            phase.commit()
-            if outcome.report and not outcome.reason:
-                self._work[:, cid] += outcome.steps or 0, 1
-            return outcome
+            return outcome, flight
         # The job stays open, and its answer serves a later contact.
-        self._flights.hurry(self._flights.of_client[cid])
-        return Outcome(cid, reason="it did not answer the contact in time", dropped_out=True)
+        self._flights.hurry(message_id := self._flights.of_client[cid])
+        reason = "it did not answer the contact in time"
+        log.warning("Round %d: client %d is left out: %s", number, cid, reason)
+        return Outcome(cid, reason=reason, dropped_out=True), self._flights.open[message_id]
 
     def _fold(
         self, number: int, mean: Mean, earlier: Report | None, reply: RecordDict, outcome: Outcome
@@ -145,6 +168,15 @@ class QuAFL(Asynchronous):
             if moment == until:
                 break
         return False
+
+
+def _owed_mix(flight: Flight) -> jobs.Extras:
+    """For the job after one that did not count, and so left its client's model as it was.
+
+    The client gives up nothing for that one, but has yet to mix for the last that did count.
+    """
+    content = flight.parcel.open(flight.cid, is_reply=False).content
+    return {jobs.MIX: jobs.number(jobs.record(content, jobs.CONFIG, ConfigRecord), jobs.MIX)}
 
 
 class _TooFarError(Exception):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from umbel.common import strategy_schema as schema
+from umbel.common.arrays import Tensors
+from umbel.common.layout import mixed_buffer
 from umbel.server.aggregation import Update
 
 
@@ -25,8 +27,12 @@ def weighed(
     staleness: int,
     drift: Tensor | None,
     last_step: Tensor | None,
+    buffers: Tensors,
 ) -> Update:
-    """`drift` leads from the current model back to the one that the client started from."""
+    """`drift` leads from the current model back to the one that the client started from.
+
+    `buffers` are the current model's.
+    """
     if isinstance(settings, schema.FedBuff):
         scale = settings.server_lr * discount(staleness, settings.staleness_power)
         return update if scale == 1 else replace(update, delta=update.delta * scale)
@@ -35,7 +41,11 @@ def weighed(
     toward = update.delta + drift
     if isinstance(settings, schema.FedAsync):
         mixing = settings.mixing * discount(staleness, settings.staleness_power)
-        return replace(update, delta=toward.mul_(mixing))
+        mixed = {
+            name: mixed_buffer(buffers[name], value, mixing)
+            for name, value in update.buffers.items()
+        }
+        return replace(update, delta=toward.mul_(mixing), buffers=mixed)
     assert isinstance(settings, schema.Port)
     cosine = 1.0
     if staleness > 1 and last_step is not None:

@@ -8,20 +8,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import experiment, experiment_file, rows, run_small, same_bits, trained
+from helpers import experiment, experiment_file, rows, run_small, run_wrapped, same_bits, trained
 from processes import wait_until
 from test_clock import devices
 from test_compression import CODECS, both_ways
 from torch import nn
 
+from umbel.client.app import client_app
 from umbel.client.quafl import mixed_start, remembered
-from umbel.common import InputError
+from umbel.client.site import Site
+from umbel.client.state import FolderStore
+from umbel.client.worker import Worker
+from umbel.common import InputError, RunError, jobs
 from umbel.common import strategy_schema as schema
+from umbel.common.devices import CPU
 from umbel.common.layout import Snapshot
 from umbel.common.run_plan import RunPlan
 from umbel.server.aggregation import Blend, Mean, Update
-from umbel.server.app import serve_on_flower
+from umbel.server.app import prepare_run, serve_on_flower
+from umbel.server.flower_grid import FlowerGrid
 from umbel.server.staleness import port_weight, weighed
+from umbel.simulation import LocalGrid
 
 UNEVEN = {
     "partition.clients": 6,
@@ -89,9 +96,13 @@ def test_a_buffer_as_large_as_the_concurrency_is_fedavg(compression):
 
 
 def test_stale_updates_are_discounted_or_mixed():
-    update, drift = Update(torch.tensor([4.0]), {}, 1), torch.tensor([-1.0])
-    assert weighed(schema.FedBuff(server_lr=0.5), update, 3, None, None).delta == 1
-    assert weighed(schema.FedAsync(mixing=0.5), update, 3, drift, None).delta == 0.75
+    update, drift = (
+        Update(torch.tensor([4.0]), {"mean": torch.tensor(5.0)}, 1),
+        torch.tensor([-1.0]),
+    )
+    assert weighed(schema.FedBuff(server_lr=0.5), update, 3, None, None, {}).delta == 1
+    mixed = weighed(schema.FedAsync(mixing=0.5), update, 3, drift, None, {"mean": torch.ones(())})
+    assert (mixed.delta, mixed.buffers["mean"]) == (0.75, 2)
 
 
 def test_fedasync_that_takes_all_of_a_fresh_model_is_fedbuff_with_one_client():
@@ -105,8 +116,8 @@ def test_ports_weights():
     weights = np.array([n * port_weight(schema.Port(), tau, cos) for n, tau, cos in reports])
     assert weights / weights.sum() == pytest.approx(np.array([8, 5, 6]) / 19)
     update, step = Update(torch.tensor([1.0, 0.0]), {}, 1), torch.tensor([-2.0, 0.0])
-    assert weighed(schema.Port(), update, 10, step, step).factor == pytest.approx(1.5)
-    assert weighed(schema.Port(), update, 1, step, step).factor == pytest.approx(30 / 11 + 1)
+    assert weighed(schema.Port(), update, 10, step, step, {}).factor == pytest.approx(1.5)
+    assert weighed(schema.Port(), update, 1, step, step, {}).factor == pytest.approx(30 / 11 + 1)
 
 
 @pytest.mark.parametrize(("server_share", "server"), [(2 / 3, 7), (1.0, 9)])
@@ -233,6 +244,58 @@ def test_every_method_learns_with_codecs_and_resumes(strategy, codec, selection,
 def test_bad_updates_end_an_asynchronous_run():
     with pytest.raises(RuntimeError, match="diverged"):
         run_small(UNEVEN | {"strategy": STRATEGIES["fedbuff"], "train.lr": 1e25})
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_buffer_needs_its_quorum(failures, tmp_path):
+    def fail_at_first(app, message, context):
+        calls[context.node_id] += 1
+        if context.node_id == 1 and calls[1] <= failures:
+            raise MemoryError
+        return app(message, context)
+
+    calls = Counter()
+    changes = {"strategy": {"name": "fedbuff", "buffer": 3}, "deployment.quorum": 3, "rounds": 1}
+    if failures == 3:
+        with pytest.raises(RunError, match="stayed below its quorum of 3, without --cid 1;"):
+            run_wrapped(changes, fail_at_first)
+    else:
+        run_wrapped(changes, fail_at_first, out=tmp_path)
+        assert rows(tmp_path / "metrics.csv")[0]["clients_used"] == "3"
+
+
+def test_quafl_needs_its_quorum_and_keeps_a_mix_that_is_owed(monkeypatch, tmp_path):
+    def prepare(self, cid, content):
+        mixes[cid].append(content[jobs.CONFIG][jobs.MIX])
+        if cid == 1 and len(mixes[1]) == 2:
+            raise jobs.DroppedOutError
+        job = real(self, cid, content)
+        if cid == 1 and len(mixes[1]) == 4:
+            job.own_start.weights.fill_(torch.nan)
+        return job
+
+    mixes, real = {0: [], 1: []}, Worker.prepare
+    monkeypatch.setattr(Worker, "prepare", prepare)
+    changes = devices(1, 1) | {"strategy.name": "quafl", "deployment.quorum": 2, "rounds": 5}
+    assert run_small(changes).metrics.clients_used.tolist() == [2, 1, 2, 0, 2]
+    assert mixes == {0: [0, 1 / 3, 1 / 2, 1 / 3, 1 / 3], 1: [0, 1 / 3, 1 / 3, 1 / 3, 1 / 3]}
+
+
+def test_quafl_names_the_clients_that_never_answer():
+    changes = devices(1, 1, latency_s=1000.0) | {"strategy.name": "quafl"}
+    with pytest.raises(RunError, match="quorum of 1, without --cid 0, 1;"):
+        run_small(changes | {"deployment.quorum_wait_s": 1.0})
+
+
+def test_fedbuff_runs_on_a_flower_grid_and_the_simulator_resumes_it(tmp_path):
+    changes = {"strategy": {"name": "fedbuff", "buffer": 2}, "train.steps": 2, "rounds": 4}
+    app = client_app(Site([CPU], FolderStore(tmp_path / "state")).worker)
+    plan = RunPlan(experiment(changes), Path(), tmp_path / "run", False)
+    with prepare_run(plan, "cpu") as run:
+        run.execute(FlowerGrid(LocalGrid(app, 3), range(3)), {}, show=False)
+    metrics = run_small(changes | {"rounds": 6}, out=plan.out, resume=True).metrics
+    assert metrics.clients_used.tolist() == [2] * 6
+    assert metrics.virtual_time.iloc[-1] < metrics.elapsed_s.iloc[-1] + 10
 
 
 def test_clients_score_the_final_model_only():
