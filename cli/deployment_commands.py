@@ -38,7 +38,7 @@ def certs(
     """Make a CA and certificates for mutual TLS, or add and revoke clients. Keeps what is there."""
     with frame.command("Run the command again to finish."):
         from umbel.common.authority import Authority, alternative_names
-        from umbel.common.credentials import REVOKED, SERVER, client_name
+        from umbel.common.credentials import CERTIFICATE, REVOKED, SERVER, client_name
 
         alternative_names(server or [])
         if not Authority.exists(folder):
@@ -49,8 +49,10 @@ def certs(
             Authority.create(folder)
             typer.echo(f"Made a CA in {folder / 'ca'}. Keep that folder off the other machines.")
         authority = Authority(folder)
-        hosts = server or ([] if authority.issued(SERVER) else _LOOPBACK)
-        if hosts and not authority.has_server(hosts):
+        hosts = server or authority.server_hosts() or _LOOPBACK
+        # The CA keeps no key but its own, so a lost folder takes a new certificate.
+        is_lost = server and not (folder / SERVER / CERTIFICATE).exists()
+        if is_lost or not authority.has_server(hosts):
             authority.issue_server(hosts, days)
             typer.echo(f"Wrote {folder / SERVER}, for {listing(hosts)}.")
         for cid in revoke or ():

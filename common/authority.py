@@ -69,12 +69,21 @@ class Authority:
     def issued(self, name: str) -> list[x509.Certificate]:
         """Oldest first."""
         paths = (self._folder / "issued").glob(f"{name}.*.pem")
-        ordered = sorted(paths, key=lambda path: int(path.suffixes[0][1:]))
-        return [x509.load_pem_x509_certificate(path.read_bytes()) for path in ordered]
+        try:
+            ordered = sorted(paths, key=lambda path: int(path.suffixes[0][1:]))
+            return [x509.load_pem_x509_certificate(path.read_bytes()) for path in ordered]
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"the record of {name} in {self._folder / 'issued'} is damaged: {error}"
+            ) from None
 
     def usable(self, name: str) -> list[x509.Certificate]:
         revoked = {entry.serial_number for entry in self._revoked}
         return [c for c in self.issued(name) if c.serial_number not in revoked and not lapse(c)]
+
+    def server_hosts(self) -> list[str]:
+        """The names in the server's latest certificate, whether or not that is still valid."""
+        return [host for latest in self.issued(SERVER)[-1:] for host in host_names(latest)]
 
     def has_server(self, hosts: Sequence[str]) -> bool:
         latest = self.usable(SERVER)[-1:]

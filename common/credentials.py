@@ -101,5 +101,8 @@ class Credentials:
         if name is not None and holder(certificate) != name:
             return f"belongs to {in_words(holder(certificate))}, not to {in_words(name)}"
         if problem := lapse(certificate):
-            return f"{problem}; `umbel certs` makes a new one"
+            if datetime.now(UTC) < certificate.not_valid_before_utc:
+                return problem
+            cid = holder(certificate).partition("client-")[2]
+            return f"{problem}; `umbel certs{cid and f' --add {cid}'}` makes a new one"
         return None

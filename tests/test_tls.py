@@ -12,6 +12,7 @@ from helpers import experiment_file, same_bits, saved_model, trained
 from processes import wait_until
 from sockets import raw_client
 
+from umbel.cli import deployment_commands
 from umbel.client import connect
 from umbel.common import InputError
 from umbel.common.authority import Authority
@@ -83,6 +84,23 @@ def test_certs_refuses_what_makes_no_sense(launch):
     launch("umbel", "certs", "--clients", 1, "--server", "host:80").refuses("without a port")
     launch.server("--certs", "certs").refuses("cannot read certs/ca.pem")
     launch.server("--certs", "certs", "--insecure").refuses("only one of")
+
+
+def test_an_expired_certificate_is_renewed_by_the_command_that_its_refusal_names(tmp_path):
+    Authority(make(tmp_path, ["fl.example.org"], server_days=-1)).issue_client(1, -1)
+    for name, command, options in (("server", "", {}), ("client-1", " --add 1", {"add": [1]})):
+        with pytest.raises(InputError, match=f"`umbel certs{command}` makes a new one"):
+            Credentials.load(tmp_path, name)
+        deployment_commands.certs(tmp_path, **options)
+        Credentials.load(tmp_path, name)
+    assert Authority(tmp_path).server_hosts() == ["fl.example.org"]
+
+    shutil.rmtree(tmp_path / "server")
+    deployment_commands.certs(tmp_path, ["fl.example.org"])
+    Credentials.load(tmp_path, "server").revoked()
+    (tmp_path / "ca/issued/client-0.1.pem").write_text("")
+    with pytest.raises(InputError, match=r"the record of client-0 in .* is damaged"):
+        Authority(tmp_path).revoke(0)
 
 
 def test_a_failed_handshake_is_explained_at_once(tmp_path):
