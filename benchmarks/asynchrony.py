@@ -115,7 +115,12 @@ def thousand() -> str:
         recall(flights)
 
     Flights.recall = count_models
-    changes = {"partition.clients": 1000, "strategy.concurrency": 1000, "strategy.buffer": 50}
+    changes = {
+        "partition.clients": 1000,
+        "strategy.concurrency": 1000,
+        "train.lr": 0.05,
+        "strategy.buffer": 50,
+    }
     changes |= {"train.steps": 5, "stop.accuracy": 1.0, "evaluation.every_s": 1e9}
     lasts = [
         simulate(EXAMPLES / "async-fedbuff.toml", changes=changes | {"rounds": n}).metrics.iloc[-1]
