@@ -31,6 +31,10 @@ class Timing(Link):
 class Instant(Timing):
     speeds: Literal["none"] = "none"
 
+    @property
+    def stands_still(self) -> bool:
+        return not any(v for key, v in self if key not in ("speeds", "dropout", "rehearse"))
+
 
 class StepTimes(Timing):
     speeds: Literal["steps"] = "steps"

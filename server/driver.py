@@ -1,6 +1,6 @@
 """The one server loop. It knows neither the technique nor the Grid."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -63,8 +63,12 @@ def drive(
     clock: Clock,
     first: int = 1,
     evaluate_config: ConfigRecord | None = None,
+    is_good_enough: Callable[[int], bool] = lambda number: False,
 ) -> Iterator[Round]:
-    """Run rounds, yielding after each, so that the caller can save it before the next begins."""
+    """Run rounds, yielding after each, so that the caller can save it before the next begins.
+
+    `is_good_enough` scores the model of each evaluated round, and can make that round the last.
+    """
     runtime, empty_rounds, ended = strategy._runtime_of(orders.grid), 0, clock.now()
     for number in range(first, calendar.rounds + 1):
         config, began = ConfigRecord({**orders.config}), ended
@@ -82,6 +86,7 @@ def drive(
         is_last = calendar.is_over(number, ended)
         is_evaluated, evaluation = calendar.is_evaluated(number, began, ended), None
         if is_evaluated and not failure:
+            is_last = is_good_enough(number) or is_last
             config = evaluate_config or ConfigRecord()
             evaluation = strategy._evaluate(number, replace(orders, config=config), is_last)
         yield Round(

@@ -181,10 +181,12 @@ class Run:
         two_classes = self.problem.data.num_classes == 2
         display = show_progress(self._calendar, self.rounds_done, self._time, two_classes)
         with display if show else nullcontext() as show_row:
-            for done in drive(strategy, orders, self._calendar, clock, self.rounds_done + 1):
+            first = self.rounds_done + 1
+            for done in drive(strategy, orders, self._calendar, clock, first, None, self._assess):
                 row = self._record(done, began)
                 if show_row:
                     show_row(row)
+                # Scores from the sites come too late for the driver to see.
                 if self._has_reached_target():
                     break
                 del done
@@ -197,9 +199,13 @@ class Run:
         accuracy = self.rows[-1].get("test_accuracy") if self.rows else None
         return float(accuracy or 0) >= (self.experiment.stop.accuracy or math.inf)
 
+    def _assess(self, number: int) -> bool:
+        self._scores = {} if self.problem.is_tested_at_sites else self._evaluate(number)
+        return self._scores.get("test_accuracy", 0) >= (self.experiment.stop.accuracy or math.inf)
+
     def _end_at_checkpoint(self, folder: RunFolder) -> None:
         """The run was resumed with no rounds left, perhaps to stop early and get its model."""
-        if self.rows and not self.rows[-1]["test_loss"]:
+        if self.rows and not (self.rows[-1]["test_loss"] or self.problem.is_tested_at_sites):
             self.rows[-1] |= self._evaluate(self.rounds_done)
             folder.metrics.rewrite(self.rows)
         folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
@@ -212,7 +218,7 @@ class Run:
         row = {"round": done.number, **reported_figures(done)}
         if done.is_evaluated:
             at_sites = self.problem.is_tested_at_sites
-            row |= as_test_figures(row) if at_sites else self._evaluate(done.number)
+            row |= as_test_figures(row) if at_sites else self._scores
         self._totals["elapsed_s"] = round(time.monotonic() - began, 4)
         self._totals["bytes_up"] += done.bytes_up
         self._totals["bytes_down"] += done.bytes_down

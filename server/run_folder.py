@@ -57,6 +57,7 @@ class RunFolder:
         self.run_id = int(self._facts["run_id"], 16)
 
     def load_checkpoint(self) -> Tree | None:
+        self.shelf.load()
         if self._checkpoint.exists():
             try:
                 return load_tree(self._checkpoint)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from umbel.common.errors import InputError
 from umbel.common.storage import Tree, load_tree, save_tree
 
 Item = bytes | Tensor
@@ -33,11 +34,14 @@ class Shelf:
         self._used[id(item)] = entry
         return entry[0]
 
+    def load(self) -> None:
+        self._read = {path.stem: load_tree(path) for path in self._folder.glob("*.safetensors")}
+
     def get(self, name: str) -> Item:
         file, _, key = name.partition("/")
         if file not in self._read:
-            self._read[file] = load_tree(self._folder / f"{int(file, 16):012x}.safetensors")
-            self._files_before.add(file)
+            raise InputError(f"{self._folder} lacks {file}.safetensors, which the checkpoint needs")
+        self._files_before.add(file)
         item: Item = self._read[file][key]
         self._known[id(item)] = name, item
         return item

@@ -20,6 +20,7 @@ from umbel.common.errors import InputError
 from umbel.common.models import ModelFactory, build_model, find_factory
 from umbel.common.run_plan import RunPlan, plan_run, workers_change
 from umbel.common.task import Loss
+from umbel.common.timing_schema import Instant
 from umbel.server.app import server_app, server_context
 from umbel.server.rows import METRICS_COLUMNS
 from umbel.server.run import Run
@@ -103,6 +104,9 @@ def run_simulation(
     loss: Loss | None = None,
 ) -> Run:
     experiment, devices = plan.experiment, resolve_devices(device)
+    is_still = isinstance(experiment.timing, Instant) and experiment.timing.stands_still
+    if is_still and experiment.counts_steps and experiment.stop.time_s:
+        raise InputError("stop.time_s: nothing takes virtual time in this run; set timing.speeds")
     factory = factory or find_factory(experiment.model, plan.code_folder)
     data = data or settle_data(plan, None)
     data.train()  # A damaged file should be found before there is a run folder.

@@ -298,6 +298,16 @@ def test_fedbuff_runs_on_a_flower_grid_and_the_simulator_resumes_it(tmp_path):
     assert metrics.virtual_time.iloc[-1] < metrics.elapsed_s.iloc[-1] + 10
 
 
+def test_a_time_limit_that_could_never_be_reached_is_refused():
+    with pytest.raises(InputError, match="nothing takes virtual time"):
+        run_small({"strategy.name": "fedbuff", "timing.speeds": "none", "stop.time_s": 9.0})
+
+
+def test_clients_score_the_model_that_reaches_the_target():
+    changes = {"strategy.name": "fedbuff", "evaluation.clients": True, "stop.accuracy": 0.3}
+    assert run_small(changes | {"rounds": 99}).metrics.client_accuracy.iloc[-1] >= 0.3
+
+
 def test_clients_score_the_final_model_only():
     changes = UNEVEN | {"strategy": STRATEGIES["quafl"], "evaluation": {"clients": True}}
     metrics = run_small(changes).metrics

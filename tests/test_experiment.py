@@ -101,7 +101,16 @@ def test_examples_are_valid(path):
 
 
 def test_the_reference_lists_every_key_and_kind():
-    pages = ("experiment", "data", "tables", "images", "models", "deployment", "asynchrony")
+    pages = (
+        "experiment",
+        "data",
+        "tables",
+        "images",
+        "models",
+        "deployment",
+        "asynchrony",
+        "learning",
+    )
     reference = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
 
     def words(section):

@@ -223,16 +223,20 @@ def test_every_objective_resumes_under_groups_codecs_and_masks(labels, objective
 def test_rows_without_a_label_are_the_unlabelled_data(labels, tmp_path):
     table = patients(200)
     table.loc[50:, "outcome"] = None
+    data = {
+        "source": save(table, tmp_path / "t.csv"),
+        "test": save(patients(seed=1), tmp_path / "u.csv"),
+    }
     changes = {
         "semi_supervised": {"labels": labels, "threshold": 0.9},
         "rounds": 15,
         "train.lr": 0.3,
     }
-    result = run({"source": save(table, tmp_path / "t.csv")}, changes, out=tmp_path / "run")
+    result = run(data, changes, out=tmp_path / "run")
     assert result.metrics.test_accuracy.iloc[-1] >= 0.7
     assert result.metrics.confident_share.iloc[-1] > 0.2
     held = sum(int(row["examples"]) for row in rows(tmp_path / "run/clients.csv")[:4])
-    assert held == (150 if labels == "server" else 190)
+    assert held == (150 if labels == "server" else 200)
 
 
 def test_sites_with_no_labels_and_a_server_with_some(launch, tmp_path):
