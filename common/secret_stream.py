@@ -1,0 +1,29 @@
+"""Randomness that nobody else can work out, for privacy noise and sampling.
+
+Torch's CPU generator keeps only 32 bits of its seed, so even a secret seed could be searched for.
+"""
+
+import hashlib
+import os
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+
+class SecretStream:
+    """AES-256 in counter mode, keyed by the operating system. A `seed` gives up the secrecy."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        key = os.urandom(32) if seed is None else hashlib.sha256(str(seed).encode()).digest()
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def uniform(self, count: int) -> Tensor:
+        """Float64 values strictly between 0 and 1."""
+        words = np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
+        return torch.from_numpy(((words >> 12) + 0.5) * 2.0**-52)
+
+    def normal(self, count: int) -> Tensor:
+        values: Tensor = torch.special.ndtri(self.uniform(count))
+        return values
