@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from umbel.common.augmentation import draw_moves, moved
 from umbel.common.examples import Batch, Moments
@@ -60,10 +61,16 @@ class Guessing(Technique):
             weak = self._views.weak(inputs)
             if known >= len(inputs):
                 return supervised(model, (weak, labels))
-            if self._settings.objective == "consistency":
+            is_consistency = self._settings.objective == "consistency"
+            if is_consistency and any(isinstance(part, _BatchNorm) for part in model.modules()):
                 # One pass, so that batch norm sees all views together.
                 outputs = model(torch.cat([weak, self._views.strong(inputs[known:])]))
                 guesses, fitted = outputs[known : len(inputs)], outputs[len(inputs) :]
+            elif is_consistency:
+                with torch.no_grad():
+                    guesses = model(weak[known:])
+                outputs = model(torch.cat([weak[:known], self._views.strong(inputs[known:])]))
+                fitted = outputs[known:]
             else:
                 with torch.no_grad():
                     guesses = model.eval()(weak[known:])
