@@ -5,7 +5,13 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import analysis_commands, data_commands, deployment_commands, frame
+from umbel.cli import (
+    analysis_commands,
+    contribution_commands,
+    data_commands,
+    deployment_commands,
+    frame,
+)
 from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
@@ -74,3 +80,4 @@ app.command()(data_commands.predict)
 app.command()(deployment_commands.certs)
 app.command()(deployment_commands.health)
 app.command()(analysis_commands.diversity)
+app.command()(contribution_commands.contributions)

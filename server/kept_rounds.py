@@ -17,6 +17,26 @@ from umbel.server.aggregation import Update
 ROUNDS_FOLDER, _INDEX = "rounds", "round.json"
 
 
+def keep_initial(run: Path, layout: Layout, model: Snapshot) -> None:
+    """The model that round 1 starts from, whether or not that round is kept."""
+    _make(run / ROUNDS_FOLDER)
+    KeptRound(run / ROUNDS_FOLDER, layout)._save("initial", model)
+
+
+def forget_after(run: Path, rounds_done: int) -> None:
+    """A crash may have left rounds that the checkpoint does not count."""
+    for folder in (run / ROUNDS_FOLDER).glob("*"):
+        if folder.name.isdecimal() and int(folder.name) > rounds_done:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError(f"cannot make {folder}: {error.strerror}") from None
+
+
 @dataclass(frozen=True)
 class Participant:
     # None for the server.
@@ -39,10 +59,7 @@ class KeptRound:
     def begin(cls, run: Path, number: int, layout: Layout, start: Snapshot) -> Self:
         kept = cls(run / ROUNDS_FOLDER / f"{number:06}", layout)
         shutil.rmtree(kept.folder, ignore_errors=True)
-        try:
-            kept.folder.mkdir(parents=True)
-        except OSError as error:
-            raise RunError(f"cannot make {kept.folder}: {error.strerror}") from None
+        _make(kept.folder)
         kept._save("start", start)
         return kept
 

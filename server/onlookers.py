@@ -8,7 +8,7 @@ from umbel.common.diversity import Diversity
 from umbel.common.layout import Layout, Snapshot
 from umbel.common.schema import Experiment
 from umbel.server.aggregation import Update
-from umbel.server.kept_rounds import KeptRound
+from umbel.server.kept_rounds import KeptRound, keep_initial
 
 
 class Onlookers:
@@ -21,6 +21,8 @@ class Onlookers:
     def begin(self, number: int, model: Snapshot) -> bool:
         """Returns whether this round's participants must send their gradients."""
         self._diversity = self._kept = None
+        if self._folder and self._keep_every and number == 1:
+            keep_initial(self._folder, self._layout, model)
         if self._folder and self._keep_every and number % self._keep_every == 0:
             self._kept = KeptRound.begin(self._folder, number, self._layout, model)
         if self._settings and number % self._settings.every == 0:

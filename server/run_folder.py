@@ -19,6 +19,7 @@ from umbel.common.problem import Problem
 from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
 from umbel.common.storage import Tree, load_tree, save_tree, serialise_tensors
 from umbel.server.coordinator import new_run_id
+from umbel.server.kept_rounds import forget_after
 from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
 from umbel.server.shelf import Shelf
 from umbel.server.tables import Table
@@ -92,6 +93,7 @@ class RunFolder:
         self._checkpoint.parent.mkdir(exist_ok=True)
         self.metrics = Table(self.path / "metrics.csv", METRICS_COLUMNS, rounds_done)
         self.clients = Table(self.path / "clients.csv", CLIENTS_COLUMNS, rounds_done)
+        forget_after(self.path, rounds_done)
         packages = ("umbel", "flwr", "torch", "numpy", "grpcio")
         versions = {name: importlib.metadata.version(name) for name in packages}
         self._facts |= facts | {"versions": {"python": platform.python_version(), **versions}}
