@@ -142,3 +142,25 @@ class QuAFL(Asynchronous):
     client_averaging: bool = True
     weight_by_speed: bool = False
     contact_s: Positive = 30.0
+
+
+class Cut(Strategy):
+    """Clients run the model up to a layer, and the server runs the rest."""
+
+    cut: Annotated[str, Field(min_length=1)]
+
+
+class Split(Cut):
+    name: Literal["split"] = "split"
+
+
+class MistNet(Cut):
+    name: Literal["mistnet"] = "mistnet"
+    binarise: bool = True
+    epsilon: Positive | None = None
+
+    @model_validator(mode="after")
+    def _check_bits(self) -> Self:
+        if self.epsilon and not self.binarise:
+            raise key_error("epsilon", "is spent on flipping bits, so it needs binarise = true")
+        return self

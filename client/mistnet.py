@@ -1,0 +1,73 @@
+"""A client's one upload in MistNet."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+from flwr.app import MetricRecord, RecordDict
+from torch import Tensor
+
+from umbel.client.at_cut import BottomWorker
+from umbel.client.state import FolderStore
+from umbel.common import crossing, jobs, mist
+from umbel.common.devices import threads
+from umbel.common.errors import RunError
+from umbel.common.evaluation import placement
+from umbel.common.examples import Examples
+from umbel.common.jobs import Ticket
+from umbel.common.randomness import derive, seeded_torch
+from umbel.common.secret_stream import SecretStream
+from umbel.common.storage import Tree, load_tree, save_tree
+from umbel.common.strategy_schema import MistNet
+
+
+class MistWorker(BottomWorker):
+    _trains = False
+
+    def run(self, cid: int, content: RecordDict) -> RecordDict:
+        started = time.perf_counter()
+        assert isinstance(self._store, FolderStore)
+        # Outside the state that tickets roll back: a second set of flips would spend the budget
+        # again, whether or not the server says that it got the first.
+        path = self._store.folder_of(cid, Ticket.read(content)) / "answer.safetensors"
+        if path.exists():
+            answer = load_tree(path)
+        else:
+            answer = self._answer(cid, content)
+            if self._settings.epsilon:
+                try:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                except OSError as error:
+                    raise RunError(f"cannot keep {path}: {error.strerror}") from None
+                save_tree(path, answer)
+        labels = answer[crossing.LABELS]
+        reply = RecordDict({jobs.METRICS: MetricRecord({jobs.EXAMPLES: len(labels)})})
+        crossing.write(reply, crossing.FEATURES, answer[crossing.VALUES], labels)
+        jobs.receipt(reply)[jobs.DURATION] = time.perf_counter() - started
+        return reply
+
+    @property
+    def _settings(self) -> MistNet:
+        assert isinstance(self.experiment.strategy, MistNet)
+        return self.experiment.strategy
+
+    def _answer(self, cid: int, content: RecordDict) -> Tree:
+        self._load_bottom(content)
+        examples, seed = self._share("train", cid), derive(self.experiment.seed, "features", cid)
+        with threads(self.experiment.train.threads), torch.no_grad(), seeded_torch(seed):
+            values = torch.cat(list(self._features(examples)))
+            if not self._settings.binarise:
+                values = crossing.encoded(self.experiment.compression.up, values, seed)
+        return {crossing.VALUES: values, crossing.LABELS: examples.labels.cpu()}
+
+    def _features(self, examples: Examples) -> Iterator[Tensor]:
+        bottom, epsilon, coins = self._bottom.eval(), self._settings.epsilon, SecretStream()
+        everything = torch.arange(len(examples), device=examples.labels.device)
+        for rows in everything.split(self.experiment.evaluation.batch_size):
+            features = bottom(examples.batch(rows, *placement(bottom))[0]).cpu()
+            if self._settings.binarise:
+                bits = mist.binarised(features)
+                features = mist.pack(mist.randomised(bits, epsilon, coins) if epsilon else bits)
+            if self._control:
+                self._control.step_done()
+            yield features

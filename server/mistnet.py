@@ -1,0 +1,143 @@
+"""MistNet: each client uploads its features once, and the server trains the top on them all."""
+
+import copy
+import logging
+from dataclasses import dataclass
+
+import torch
+from flwr.app import RecordDict
+from torch import Tensor
+
+from umbel.common import crossing, jobs, mist
+from umbel.common import strategy_schema as schema
+from umbel.common.augmentation import draw_moves
+from umbel.common.errors import NonFiniteError
+from umbel.common.evaluation import placement
+from umbel.common.examples import Batch, Examples
+from umbel.common.layout import Entry, Layout, check_entries
+from umbel.common.randomness import derive, stream
+from umbel.common.storage import Tree
+from umbel.common.training.batches import has_batch_norm, plan_batches
+from umbel.common.training.job import Download, Job
+from umbel.common.training.planning import SERVER
+from umbel.common.training.trainer import Trainer
+from umbel.server.at_cut import AtCut
+from umbel.server.driver import Orders, RoundResult
+from umbel.server.exchange import Exchange, Quorum
+from umbel.server.outcomes import Outcome
+from umbel.server.shelf import Shelf
+from umbel.server.validation import Report, check_values
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Bits(Examples):
+    """Features that stay packed until a batch needs them."""
+
+    shape: torch.Size
+    epsilon: float | None
+
+    def batch(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Batch:
+        bits = mist.unpack(self.inputs.index_select(0, rows), self.shape).to(device, dtype)
+        inputs = mist.unbiased(bits, self.epsilon) if self.epsilon else bits
+        return inputs, self.labels[rows].to(device)
+
+
+class MistNet(AtCut):
+    _section = schema.MistNet
+    _settings: schema.MistNet
+
+    def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
+        self._top = top = self._cut.top()
+        device, self._dtype = placement(top)
+        self._trainer = Trainer(self._experiment, self._cut.problem.task, top, [device])
+        self._trainer_state: Tree = saved["trainer"] if saved else {}
+        # Each client's features and labels.
+        self._uploads: dict[int, list[Tensor]] = {}
+        self._pool: Examples | None = None
+        if saved and shelf:
+            for cid, names in saved["uploads"].items():
+                self._uploads[int(cid)] = [torch.as_tensor(shelf.get(name)) for name in names]
+        log.info("%s", self._guarantee())
+
+    def _state(self, shelf: Shelf) -> Tree:
+        names = {str(cid): list(map(shelf.put, parts)) for cid, parts in self._uploads.items()}
+        return {"trainer": self._trainer_state, "uploads": names}
+
+    def _guarantee(self) -> str:
+        features = self._cut.shape.numel()
+        if (epsilon := self._settings.epsilon) is None:
+            return f"Each example's {features:,} features and its label are sent with no protection"
+        return (
+            f"The budget is epsilon {epsilon:g} per feature, and so {epsilon * features:,g} per "
+            f"example of {features:,} features; labels are not protected"
+        )
+
+    def _run_round(self, number: int, orders: Orders) -> RoundResult:
+        outcomes, coordinator = self._outcomes, self._phase.coordinator
+        self._collect(orders)
+        for cid, (_, labels) in self._uploads.items():
+            outcomes.train.setdefault(cid, Outcome(cid)).report = Report(len(labels), {}, {})
+        if len(outcomes.used) < outcomes.quorum:
+            return self._skip(number)
+        start, self._pool = coordinator.model, self._pool or self._pooled()
+        coordinator.layout.load(self._cut.model, start)
+        trained = self._trainer.train(self._plan(number, len(self._pool)), self._pool)
+        model = self._snapshot()
+        try:
+            check_values(model.weights - start.weights, model.buffers, coordinator.layout, start)
+        except NonFiniteError as error:
+            outcomes.overflow = f"in the server's training, {error}"
+            return None, None
+        self._trainer_state = trained.state
+        return self._publish(model, {jobs.TRAIN_LOSS: trained.loss.item()})
+
+    def _collect(self, orders: Orders) -> None:
+        """Ask whoever has not uploaded yet, so that a late client still joins the pool."""
+        model, lacking = self._phase.coordinator.model, self._quorum.count - len(self._uploads)
+        clients = [cid for cid in self._runtime.clients(0) if cid not in self._uploads]
+        # In full, as the usual resend would hold the whole model.
+        messages = [self._job(cid, model, full=True) for cid in clients]
+        quorum = Quorum(lacking, self._quorum.wait_s)
+        replies = Exchange(self._runtime, messages, orders.timeout, quorum)
+        for cid, reply in zip(clients, replies, strict=True):
+            self._outcomes.train[cid] = self._phase.read_one(cid, reply, self._read_upload)
+        self._outcomes.is_stalled = replies.is_stalled
+        self._phase.commit()
+
+    def _read_upload(self, reply: RecordDict, outcome: Outcome) -> None:
+        count, shape = self._cut.read_count(reply, outcome.cid), self._cut.shape
+        labels = self._cut.read_labels(reply, crossing.FEATURES, count)
+        values = crossing.read(reply, crossing.FEATURES, crossing.VALUES)
+        if self._settings.binarise:
+            rows = torch.Size([count, mist.packed_width(shape.numel())])
+            check_entries({"features": values}, {"features": Entry(rows, torch.uint8)})
+        else:
+            values = crossing.decoded(values, torch.Size([count, *shape]), self._dtype)
+        self._uploads[outcome.cid], self._pool = [values.clone(), labels], None
+
+    def _pooled(self) -> Examples:
+        in_order = (self._uploads[cid] for cid in sorted(self._uploads))
+        features, labels = map(torch.cat, zip(*in_order, strict=True))
+        if not self._settings.binarise:
+            return Examples(features, labels)
+        return _Bits(features, labels, shape=self._cut.shape, epsilon=self._settings.epsilon)
+
+    def _plan(self, number: int, examples: int) -> Job:
+        settings, rng = self._experiment.train, stream(self._seed, "batches", number, SERVER)
+        plan = plan_batches(examples, settings, rng, batch_norm=has_batch_norm(self._top))
+        kinds, shape = settings.augment, tuple(self._cut.shape)
+        start = Layout.of_module(self._top).snapshot(self._top.state_dict())
+        return Job(
+            cid=SERVER,
+            download=Download(start, None, False, copy.deepcopy(self._trainer_state)),
+            rows=torch.arange(examples),
+            plan=plan,
+            rates=self._rates(number, len(plan.sizes), plan.steps_per_epoch),
+            mu=0.0,
+            penalty=0.0,
+            regrow=False,
+            seed=derive(self._seed, "dropout", number, SERVER),
+            moves=draw_moves(len(plan.order), kinds, shape, rng) if kinds else None,
+        )
