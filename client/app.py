@@ -29,7 +29,7 @@ def client_app(
         return handle
 
     app = ClientApp()
-    app.train()(handler(Worker.run))
+    app.train()(handler(lambda worker, cid, content: worker.run(cid, content)))
     app.evaluate()(handler(Worker.evaluate))
     if survey:
 

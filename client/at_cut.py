@@ -23,7 +23,8 @@ class BottomWorker(Worker):
 
     @cached_property
     def _bottom(self) -> nn.Module:
-        assert isinstance(settings := self.experiment.strategy, Cut)
+        settings = self.experiment.strategy
+        assert isinstance(settings, Cut)
         return cut(self.model.train(self._trains), settings.cut).bottom
 
     @cached_property

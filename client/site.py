@@ -11,6 +11,7 @@ from flwr.app import RecordDict
 from umbel.client.permissions import Permissions
 from umbel.client.state import StateStore
 from umbel.client.worker import Worker
+from umbel.client.workers import worker_class
 from umbel.common import jobs, schema
 from umbel.common.data.agreement import agree
 from umbel.common.data.data_set import DataSet
@@ -105,7 +106,8 @@ class Site:
             experiment.model.name,
             ", ".join(map(str, self._devices)),
         )
-        worker = Worker(problem, model, self._devices, self._store, self.control)
+        kind = worker_class(experiment.strategy)
+        worker = kind(problem, model, self._devices, self._store, self.control)
         if (save := self._save) is not None:
             worker.save_to = lambda cid: save
             if not problem.is_scored_by_clients:

@@ -70,8 +70,11 @@ class FolderStore(StateStore):
             raise RunError(f"cannot keep state in {path.parent}: {error.strerror}") from None
         save_tree(path, state)
 
+    def folder_of(self, cid: int, ticket: Ticket) -> Path:
+        return self._root / f"run-{ticket.run:x}" / f"client-{cid}"
+
     def _path(self, cid: int, ticket: Ticket, job: int) -> Path:
-        return self._root / f"run-{ticket.run:x}" / f"client-{cid}" / f"job-{job}.safetensors"
+        return self.folder_of(cid, ticket) / f"job-{job}.safetensors"
 
 
 class ContextStore(StateStore):

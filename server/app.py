@@ -14,7 +14,7 @@ from umbel.common.errors import InputError
 from umbel.common.flower_internals import RUN_ID, SERVER_NODE, is_simulation
 from umbel.common.models import find_factory
 from umbel.common.run_plan import RunPlan
-from umbel.common.strategy_schema import Asynchronous
+from umbel.common.strategy_schema import Asynchronous, Split
 from umbel.server.flower_grid import FlowerGrid
 from umbel.server.grpc_grid import GrpcGrid
 from umbel.server.roll_call import brief_again, find_clients
@@ -80,6 +80,11 @@ def serve_on_flower(plan: RunPlan, grid: Grid, device: str, wait_s: float) -> No
         raise InputError(
             f"strategy: {strategy.name} with these settings interrupts a training client, which "
             "Flower's runtimes cannot; use flower-server or umbel simulate, or fedbuff"
+        )
+    if isinstance(strategy, Split):
+        raise InputError(
+            "strategy: under split a client holds its forward pass between messages, and Flower "
+            "may give each message to a new process; use flower-server or umbel simulate"
         )
     nodes = find_clients(grid, plan, wait_s)
     by_cid, simulated = FlowerGrid(grid, nodes), is_simulation(grid)

@@ -25,7 +25,8 @@ class CutModel:
     """Refuses, when it is made, a cut that cannot train."""
 
     def __init__(self, problem: Problem, model: nn.Module, passed: Collection[str] = ()) -> None:
-        assert isinstance(settings := problem.experiment.strategy, Cut)
+        settings = problem.experiment.strategy
+        assert isinstance(settings, Cut)
         self.problem, self.model, self._settings = problem, model, settings
         bottom, top = cut(model.eval(), settings.cut)
         self._in_bottom = set(entries_of(bottom, model))
@@ -69,7 +70,10 @@ class CutModel:
         return examples
 
     def read_labels(self, reply: RecordDict, record: str, count: int) -> Tensor:
-        labels, classes = crossing.read(reply, record, crossing.LABELS), self.problem.data.num_classes
+        labels, classes = (
+            crossing.read(reply, record, crossing.LABELS),
+            self.problem.data.num_classes,
+        )
         if labels.shape != (count,):
             raise PayloadError(f"its labels have shape {list(labels.shape)}, not [{count}]")
         if self.problem.task.is_regression:

@@ -33,6 +33,9 @@ class Recipe:
     @property
     def is_packed(self) -> bool:
         """Whether models travel in Umbel's own form, not as Flower's plain arrays."""
+        if isinstance(self.strategy, strategy_schema.Cut):
+            # Its codecs are for what crosses the cut.
+            return False
         return self.compression.is_on or self.pruning.has_masks or self.clients_keep_models
 
     @property

@@ -22,10 +22,13 @@ from umbel.common.models import ModelFactory, build_model
 from umbel.common.problem import Problem
 from umbel.common.run_plan import RunPlan
 from umbel.common.storage import Tree
+from umbel.common.strategy_schema import Cut
 from umbel.common.task import Loss
+from umbel.server.at_cut import AtCut
 from umbel.server.clock import Calendar, Clock
 from umbel.server.company import Company
 from umbel.server.coordinator import Coordinator, new_run_id
+from umbel.server.cut_model import CutModel
 from umbel.server.driver import Orders, Round, diverged, drive
 from umbel.server.feddip import sparsity_table
 from umbel.server.fit_check import check_model_fits
@@ -61,6 +64,8 @@ class Run:
         self.model = build_model(factory, experiment, data)
         self._layout = self.problem.layout(self.model)
         check_model_fits(self.model, self.problem)
+        is_cut = isinstance(experiment.strategy, Cut)
+        self._cut = CutModel(self.problem, self.model, plan.passed) if is_cut else None
         if experiment.semi_supervised and experiment.semi_supervised.labels == "server":
             self.problem.server_examples()
         self.rounds_done = 0
@@ -93,7 +98,8 @@ class Run:
     def most_reply_bytes(self) -> int:
         gradient = 8 * self._layout.size if self.experiment.diversity else 0
         scores = 96 * self.problem.data.num_classes + 2**14
-        return self._coordinator.most_update_bytes + gradient + scores
+        activations = self._cut.most_bytes if self._cut else 0
+        return self._coordinator.most_update_bytes + gradient + scores + activations
 
     def execute(self, grid: Grid, facts: dict[str, Any], show: bool) -> None:
         """Run the rounds that are left. `facts` go into run.json."""
@@ -135,9 +141,8 @@ class Run:
         self._frozen = {name: state[name] for name in self._layout.frozen}
         if checkpoint is not None:
             self._restore(checkpoint)
-        self.briefing = Briefing.of(
-            self.experiment, self.problem.data.encoding, to_record(self._frozen)
-        )
+        told = self._cut.bottom_of(self._frozen) if self._cut else self._frozen
+        self.briefing = Briefing.of(self.experiment, self.problem.data.encoding, to_record(told))
         self._coordinator = Coordinator(
             Recipe.of(self.experiment),
             self._layout,
@@ -169,6 +174,8 @@ class Run:
         strategy._company = Company(
             self.problem, self.model, self._device, folder.path if folder else None
         )
+        if self._cut and isinstance(strategy, AtCut):
+            strategy._cut = self._cut
         self.before_rounds()
         runtime = strategy._runtime_of(grid)
         runtime.clients(experiment.partition.clients)

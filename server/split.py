@@ -160,7 +160,9 @@ class Split(AtCut):
         """The whole model after a turn, whose last reply holds the bottom."""
         layout = self._phase.coordinator.layout
         bottom = to_tensors(jobs.record(reply, jobs.ARRAYS, ArrayRecord))
-        check_entries(bottom, {n: e for n, e in layout.travelling.items() if self._cut.in_bottom(n)})
+        check_entries(
+            bottom, {n: e for n, e in layout.travelling.items() if self._cut.in_bottom(n)}
+        )
         copy_into(self._cut.model, bottom)
         model = self._snapshot()
         check_values(model.weights - start.weights, model.buffers, layout, start)

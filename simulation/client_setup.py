@@ -11,7 +11,7 @@ from torch import nn
 
 from umbel.client.app import client_app
 from umbel.client.state import FolderStore
-from umbel.client.worker import Worker
+from umbel.client.workers import worker_class
 from umbel.common import schema
 from umbel.common.problem import Problem
 from umbel.simulation.cohort_host import CohortHost
@@ -40,7 +40,7 @@ class Setup:
         # Spawned processes would all train the same memory. Others need no copy, which drops hooks.
         shared = any(weight.is_shared() for weight in self.model.parameters())
         model = copy.deepcopy(self.model) if shared else self.model
-        worker = Worker(self.problem, model, devices, store)
+        worker = worker_class(experiment.strategy)(self.problem, model, devices, store)
         worker.set_frozen(self.frozen)
         if folder := self.personal_folder:
             worker.save_to = lambda cid: folder / f"client-{cid}.safetensors"

@@ -10,7 +10,7 @@ from umbel.common import schema
 from umbel.common.devices import CPU, resolve_devices
 from umbel.common.layout import Layout
 from umbel.common.pace import Pace
-from umbel.common.strategy_schema import Asynchronous, Sequential
+from umbel.common.strategy_schema import Asynchronous, Cut, Sequential
 from umbel.common.timing_schema import Exploring
 from umbel.common.training.batches import batch_sizes, has_batch_norm, training_count
 from umbel.server.base_grid import BaseGrid
@@ -36,7 +36,7 @@ def open_grid(
     cohort, cores = experiment.strategy.cohort_size(clients), experiment.simulation.threads
     # Without forking a process starts slowly, and needs a model that can be pickled.
     processes = min(workers or (max(cores // experiment.train.threads, 1) if fork else 1), cohort)
-    if isinstance(experiment.strategy, Asynchronous):
+    if isinstance(experiment.strategy, Asynchronous | Cut):
         processes = 1
     try:
         program = batched_program(setup, devices)
@@ -99,6 +99,7 @@ def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
     obstacles = {
         "simulation.batched is false": not experiment.simulation.batched,
         "asynchronous jobs run one at a time": isinstance(experiment.strategy, Asynchronous),
+        "the model is cut in two": isinstance(experiment.strategy, Cut),
         "selection needs each example's loss": isinstance(experiment.selection, Exploring),
         "semi-supervised learning and blending are not batched": experiment.semi_supervised
         or experiment.blending,

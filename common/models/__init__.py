@@ -8,6 +8,7 @@ from torch import nn
 
 from umbel.common import schema
 from umbel.common.errors import InputError
+from umbel.common.mist import fix_bottom
 from umbel.common.model_schema import TORCHVISION, Model
 from umbel.common.models import classic, resnets, small_cnns
 from umbel.common.models.dense import logistic, mlp
@@ -16,6 +17,7 @@ from umbel.common.models.recurrent import Gru
 from umbel.common.models.small_cnns import lenet5
 from umbel.common.own_code import find_function
 from umbel.common.randomness import derive, seeded_torch
+from umbel.common.strategy_schema import MistNet
 
 __all__ = ["ModelFactory", "Shaped", "build_model", "find_factory", "lenet5", "logistic", "mlp"]
 
@@ -89,4 +91,6 @@ def build_model(factory: ModelFactory, experiment: schema.Experiment, data: Shap
             raise InputError(f"model: building it failed: {error!r}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"model: its builder returned {type(model).__name__}, not an nn.Module")
+    if isinstance(experiment.strategy, MistNet):
+        fix_bottom(model, experiment.strategy)
     return model
