@@ -40,6 +40,17 @@ def fl_client(
         Path | None,
         typer.Option(metavar="FILE", help="Save this client's personal model at each evaluation."),
     ] = None,
+    max_epsilon: Annotated[
+        float | None,
+        typer.Option(metavar="E", help="The most privacy that this data may spend, in all runs."),
+    ] = None,
+    delta: Annotated[
+        float | None, typer.Option(metavar="D", help="The delta of --max-epsilon. By default 1e-5.")
+    ] = None,
+    ledger: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The record of --max-epsilon. By default beside --data."),
+    ] = None,
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for an absent server.")
     ] = 3600,
@@ -67,14 +78,24 @@ def fl_client(
         own = load_experiment(experiment, {}) if experiment else None
 
         from umbel.client.app import client_app
+        from umbel.client.ceiling import Ceiling
         from umbel.client.connection import connect
         from umbel.client.site import Site
         from umbel.client.state import FolderStore, default_state_folder
         from umbel.common.devices import resolve_devices
 
-        store = FolderStore(state or default_state_folder())
+        state = state or default_state_folder()
+        ceiling = Ceiling.of(max_epsilon, delta, ledger, state)
         code_folder = experiment.parent if experiment else Path()
-        site = Site(resolve_devices(device), store, own, code_folder, data=data, save=save)
+        site = Site(
+            resolve_devices(device),
+            FolderStore(state),
+            own,
+            code_folder,
+            data=data,
+            save=save,
+            ceiling=ceiling,
+        )
         client = client_app(site.worker, site.survey)
         connect(
             client, cid, server, certs=certs, insecure=insecure, wait_s=wait, cancelled=site.control

@@ -30,7 +30,7 @@ def client_app(
 
     app = ClientApp()
     app.train()(handler(lambda worker, cid, content: worker.run(cid, content)))
-    app.evaluate()(handler(Worker.evaluate))
+    app.evaluate()(handler(lambda worker, cid, content: worker.evaluate(cid, content)))
     if survey:
 
         @app.query("survey")

@@ -8,9 +8,11 @@ from umbel.common.errors import InputError, RunError, SiteDataError, Undecodable
 from umbel.common.flower_internals import APP_RAISED, RUN_ID
 from umbel.common.jobs import (
     CLIENT_ID,
+    DECLINED,
     DROPPED_OUT,
     OUT_OF_DATE,
     UNDECODABLE,
+    DeclinedError,
     DroppedOutError,
     OutOfDateError,
 )
@@ -29,6 +31,8 @@ def answering_resends(message: Message, answer: Callable[[], Message]) -> Messag
         return Message(Error(OUT_OF_DATE, "out of date"), reply_to=message)
     except DroppedOutError:
         return Message(Error(DROPPED_OUT, "dropped out"), reply_to=message)
+    except DeclinedError as error:
+        return Message(Error(DECLINED, str(error)), reply_to=message)
     except UndecodableError:
         return Message(Error(UNDECODABLE, "undecodable"), reply_to=message)
 

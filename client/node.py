@@ -7,6 +7,7 @@ from pathlib import Path
 from flwr.app import Context, Message, RecordDict
 
 from umbel.client.app import client_app
+from umbel.client.ceiling import Ceiling
 from umbel.client.site import Site
 from umbel.client.state import FolderStore, default_state_folder
 from umbel.client.worker import Worker
@@ -43,14 +44,15 @@ def do_job(message: Message, context: Context) -> Message:
 def _own_site(settings: NodeSettings) -> Site:
     if settings.data_folder:
         os.environ["UMBEL_DATA"] = str(settings.data_folder)
-    file = settings.experiment
+    file, state = settings.experiment, settings.state or default_state_folder()
     return Site(
         resolve_devices(settings.device),
-        FolderStore(settings.state or default_state_folder()),
+        FolderStore(state),
         load_experiment(file, {}) if file else None,
         file.parent if file else Path(),
         option="experiment in --node-config",
         data=str(settings.data) if settings.data else None,
+        ceiling=Ceiling.of(settings.max_epsilon, settings.delta, settings.ledger, state),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from umbel.common.data_schema import Data, SavedPartition, is_path
 from umbel.common.errors import InputError
 from umbel.common.own_code import is_code
+from umbel.common.privacy_schema import ONLY_SIMULATED
 from umbel.common.schema import Experiment
 
 # These decide which columns' values a report holds.
@@ -27,6 +28,31 @@ class Permissions:
     # The site's own copy of the experiment, and how its owner gives that, for messages.
     own: Experiment | None
     option: str
+    has_ceiling: bool = False
+
+    def check_privacy(self, wanted: Experiment) -> None:
+        asked, own = wanted.privacy, self.own and self.own.privacy
+        if asked and asked.repeatable:
+            raise InputError(f"privacy.repeatable: {ONLY_SIMULATED}")
+        if self.has_ceiling and not wanted.privacy_of("example"):
+            raise InputError(
+                "this site has a ceiling on epsilon, and trains only under [privacy] with "
+                'unit = "example"'
+            )
+        # Under a given noise, the number of jobs decides epsilon.
+        budget = ["epsilon"] if own and own.epsilon else ["noise", "jobs"]
+        for key in ("unit", "delta", *budget) if own else ():
+            if (value := getattr(asked, key, None)) != getattr(own, key):
+                raise InputError(
+                    f"the server asks for privacy.{key} = {value!r}, "
+                    f"but {self.option} has {getattr(own, key)!r}"
+                )
+        unasked = set(asked.reveal if asked else ()) - set(own.reveal if own else ())
+        if unasked and (own or self.has_ceiling):
+            raise InputError(
+                f"the server asks this site to reveal its {' and '.join(sorted(unasked))}; "
+                f"to allow that, pass {self.option} with the same [privacy]"
+            )
 
     def check_code(self, wanted: Experiment) -> None:
         model = wanted.model

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from flwr.app import RecordDict
 
+from umbel.client.ceiling import Ceiling
 from umbel.client.permissions import Permissions
+from umbel.client.private import PrivateWorker
 from umbel.client.state import StateStore
 from umbel.client.worker import Worker
 from umbel.client.workers import worker_class
@@ -23,6 +25,7 @@ from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, PayloadError, SiteDataError
 from umbel.common.jobs import Briefing, OutOfDateError, Ticket
 from umbel.common.models import build_model, find_factory
+from umbel.common.privacy_combinations import STATISTICS_LEAK
 from umbel.common.problem import Problem
 from umbel.common.training.control import Control
 
@@ -39,6 +42,7 @@ class Site:
         option: str = "--experiment",
         data: str | None = None,
         save: Path | None = None,
+        ceiling: Ceiling | None = None,
     ) -> None:
         """`own` is the site's copy of the experiment, which permits the code and paths it names.
 
@@ -46,8 +50,8 @@ class Site:
         """
         self.control = Control()
         self._devices, self._store, self._code_folder = devices, store, code_folder
-        self._permissions, self._data = Permissions(own, option), data
-        self._save = save
+        self._permissions, self._data = Permissions(own, option, bool(ceiling)), data
+        self._save, self._ceiling = save, ceiling
         self._surveyed: tuple[Data, Holding] | None = None
         self._briefed: tuple[int, Worker] | None = None
 
@@ -58,7 +62,10 @@ class Site:
         self._permissions.check_code(experiment := briefing.experiment())
         if (file := self._own_file(cid)) is None:
             return jobs.write_report(None)
-        settings = self._reading_keys(experiment)
+        self._permissions.check_privacy(experiment)
+        settings, privacy = self._reading_keys(experiment), experiment.privacy
+        if privacy and not settings.declared and "statistics" not in privacy.reveal:
+            raise InputError(STATISTICS_LEAK)
         with _kept_at_site():
             holding = Holding.open(file, settings, self._code_folder)
             self._surveyed, report = (settings, holding), holding.report(settings)
@@ -84,6 +91,7 @@ class Site:
 
     def _build(self, cid: int, experiment: schema.Experiment, encoding: Encoding | None) -> Worker:
         self._permissions.check_code(experiment)
+        self._permissions.check_privacy(experiment)
         if encoding and encoding.from_sites:
             source, data = self._own_data(cid, experiment, encoding)
         elif self._data:
@@ -106,8 +114,9 @@ class Site:
             experiment.model.name,
             ", ".join(map(str, self._devices)),
         )
-        kind = worker_class(experiment.strategy)
-        worker = kind(problem, model, self._devices, self._store, self.control)
+        worker = worker_class(experiment)(problem, model, self._devices, self._store, self.control)
+        if isinstance(worker, PrivateWorker) and self._ceiling:
+            worker.site_ledger = self._ceiling.ledger(cid, self._own_file(cid))
         if (save := self._save) is not None:
             worker.save_to = lambda cid: save
             if not problem.is_scored_by_clients:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from umbel.common.compression_schema import FedDip, SubFedAvg, TopK
 from umbel.common.cut_combinations import cut_problems
 from umbel.common.data_schema import SITES, IidPartition
+from umbel.common.privacy_combinations import privacy_problems
 from umbel.common.strategy_schema import (
     Asynchronous,
     Averaging,
@@ -24,6 +25,7 @@ Problems = Iterator[tuple[str, str]]
 
 
 def problems(experiment: "Experiment") -> Problems:
+    yield from privacy_problems(experiment)
     yield from cut_problems(experiment)
     for check in (_data, _sizes, _asynchrony, _learning, _semi_supervised, _pruning, _time):
         yield from check(experiment)

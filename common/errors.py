@@ -12,6 +12,10 @@ class SiteDataError(InputError):
     """A site's own data is at fault. The message may quote a cell, so it stays at the site."""
 
 
+class WithheldError(Exception):
+    """A job failed on private data. The cause may quote that, so it stays at the site."""
+
+
 class RunError(RuntimeError):
     """A run that started could not go on. Exit status 1."""
 

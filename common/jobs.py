@@ -22,7 +22,7 @@ from umbel.common.sections import SectionT, parse
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, EXAMPLES, MU, TRAIN_LOSS = "server-round", "num-examples", "proximal-mu", "train_loss"
 PENALTY, REGROW = "norm-penalty", "regrow"
-SQUARED_LOSS, STEPS = "squared_loss", "steps"
+SQUARED_LOSS, STEPS, EPSILON = "squared_loss", "steps", "epsilon"
 # In a job's config: which of the round's jobs for this client it is, a factor for its rates, and
 # the most steps to take.
 REPEAT, RATE_FACTOR, STEP_LIMIT = "repeat", "rate-factor", "step-limit"
@@ -41,12 +41,16 @@ UMBEL = "umbel"
 ON_TRAINING_DATA = "umbel.train"
 # In a receipt: how long the job took, and that the client saved state under the job's id.
 DURATION, SAVED = "seconds", "saved"
+# In a receipt: why this was the client's last job.
+RETIRES = "retires"
 # The error code of a client that lacks what a job builds on, and needs it sent in full.
 OUT_OF_DATE = 100
 # The error code of a client that needs a lattice download again, with more bits.
 UNDECODABLE = 101
 # The error code of a client that drops out because the experiment's timing says so.
 DROPPED_OUT = 102
+# The error code of a client that trains no more. The reason starts with its epsilon.
+DECLINED = 103
 
 # The type of the message that asks a client about its own data.
 SURVEY = "query.survey"
@@ -62,6 +66,24 @@ class OutOfDateError(Exception):
 
 class DroppedOutError(Exception):
     """A simulated device has gone away in this job."""
+
+
+class DeclinedError(Exception):
+    """The job would take a client past its privacy budget."""
+
+    def __init__(self, epsilon: float, reason: str) -> None:
+        super().__init__(f"{epsilon!r} {reason}")
+
+    @staticmethod
+    def read(text: str) -> tuple[float | None, str]:
+        first, _, reason = text.partition(" ")
+        try:
+            return float(first), reason
+        except ValueError:
+            return None, text
+
+
+PROTOCOL_ERRORS = (OutOfDateError, DroppedOutError, DeclinedError, PayloadError)
 
 
 def record(content: RecordDict, name: str, kind: type[RecordT]) -> RecordT:

@@ -18,6 +18,9 @@ class NodeSettings:
     data_folder: Path | None
     state: Path | None
     device: str
+    max_epsilon: float | None
+    delta: float | None
+    ledger: Path | None
 
     @classmethod
     def read(cls, config: UserConfig) -> Self:
@@ -26,8 +29,16 @@ class NodeSettings:
         def path(key: str) -> Path | None:
             return Path(str(config[key])).expanduser() if config.get(key) else None
 
-        device = str(config.get("device", "auto"))
-        return cls(path("experiment"), path("data"), path("data-folder"), path("state"), device)
+        def number(key: str) -> float | None:
+            if isinstance(value := config.get(key), str | bool):
+                raise InputError(f"--node-config: {key} should be a number, not {value!r}")
+            return value
+
+        return cls(
+            *(path("experiment"), path("data"), path("data-folder"), path("state")),
+            str(config.get("device", "auto")),
+            *(number("max-epsilon"), number("delta"), path("ledger")),
+        )
 
     def check(self) -> None:
         if self.experiment:

@@ -16,6 +16,7 @@ from umbel.common.layout import Layout
 from umbel.common.local_layers import layout_of
 from umbel.common.own_code import find_function
 from umbel.common.partition import Partition
+from umbel.common.privacy_combinations import SCORES_LEAK
 from umbel.common.schema import Experiment
 from umbel.common.task import Loss, Task
 
@@ -45,7 +46,11 @@ class Problem:
             raise InputError(
                 "semi_supervised: guesses are of classes, and this label is a quantity"
             )
-        return cls(experiment, data, Partition.of(experiment, data), task)
+        problem = cls(experiment, data, Partition.of(experiment, data), task)
+        privacy = experiment.privacy_of("example")
+        if privacy and problem.is_scored_by_clients and "scores" not in privacy.reveal:
+            raise InputError(f"privacy.reveal: {SCORES_LEAK}")
+        return problem
 
     def layout(self, model: nn.Module) -> Layout:
         return layout_of(self.experiment, model)

@@ -23,6 +23,7 @@ from umbel.common.durations import to_milestones, to_steps
 from umbel.common.learning_schema import Blending, Diversity, Personalisation, SemiSupervised
 from umbel.common.model_schema import Model
 from umbel.common.own_code import is_code
+from umbel.common.privacy_schema import Privacy
 from umbel.common.sections import (
     BelowOne,
     Count,
@@ -38,6 +39,7 @@ from umbel.common.timing_schema import Selection, Stop, Timing
 
 # The default for a run that ends by time or by accuracy.
 MANY_ROUNDS = 1_000_000
+_DEFAULT_ROUNDS = 20
 
 
 def _duration(text: str) -> str:
@@ -211,7 +213,7 @@ class Deployment(Section):
 
 class Experiment(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    rounds: Count = 20
+    rounds: Count = _DEFAULT_ROUNDS
     data: Data = empty_table()
     partition: Annotated[SerializeAsAny[Partition], BeforeValidator(Partition.pick)] = empty_table()
     model: Model = empty_table()
@@ -226,6 +228,7 @@ class Experiment(Section):
     diversity: Diversity | None = None
     personalisation: Personalisation | None = None
     blending: Blending | None = None
+    privacy: Privacy | None = None
     stop: Stop = empty_table()
     evaluation: Evaluation = empty_table()
     simulation: Simulation = empty_table()
@@ -262,6 +265,15 @@ class Experiment(Section):
                 default("data", unlabelled="keep")
             if issubclass(strategy or Averaging, Averaging):
                 default("strategy", weighting="uniform")
+        if section("privacy").get("unit") == "client" and issubclass(
+            strategy or Averaging, Averaging
+        ):
+            default("strategy", weighting="uniform")
+        if "privacy" in table and section("privacy").get("noise") is None:
+            rounds = table.get("rounds", None if section("stop") else _DEFAULT_ROUNDS)
+            if type(rounds) is int and 0 < rounds != MANY_ROUNDS:
+                # Written out, so that resuming with more rounds cannot change the noise.
+                default("privacy", jobs=rounds)
         if section("stop"):
             table.setdefault("rounds", MANY_ROUNDS)
         if strategy and issubclass(strategy, Asynchronous):
@@ -286,6 +298,9 @@ class Experiment(Section):
     @property
     def counts_steps(self) -> bool:
         return self.timing.is_on or isinstance(self.strategy, Asynchronous)
+
+    def privacy_of(self, unit: Literal["example", "client"]) -> Privacy | None:
+        return self.privacy if self.privacy and self.privacy.unit == unit else None
 
     @property
     def has_own_code(self) -> bool:

@@ -24,6 +24,10 @@ class SecretStream:
         words = np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
         return torch.from_numpy(((words >> 12) + 0.5) * 2.0**-52)
 
+    def seed(self) -> int:
+        """For a generator whose draws need only be unknown, such as dropout's."""
+        return int.from_bytes(self._cipher.update(bytes(8))) >> 1
+
     def normal(self, count: int) -> Tensor:
         values: Tensor = torch.special.ndtri(self.uniform(count))
         return values

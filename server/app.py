@@ -13,6 +13,7 @@ from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
 from umbel.common.flower_internals import RUN_ID, SERVER_NODE, is_simulation
 from umbel.common.models import find_factory
+from umbel.common.privacy_schema import ONLY_SIMULATED
 from umbel.common.run_plan import RunPlan
 from umbel.common.strategy_schema import Asynchronous, Split
 from umbel.server.flower_grid import FlowerGrid
@@ -42,6 +43,8 @@ def server_context() -> Context:
 def prepare_run(plan: RunPlan, device: str, reach: Callable[[], Runtime] | None = None) -> Run:
     """`reach` waits for all clients, if they must be asked about data of their own."""
     experiment, devices = plan.experiment, resolve_devices(device)
+    if experiment.privacy and experiment.privacy.repeatable:
+        raise InputError(f"privacy.repeatable: {ONLY_SIMULATED}")
     factory = find_factory(experiment.model, plan.code_folder)
     return Run(plan, settle_data(plan, reach), factory, devices[0])
 

@@ -151,7 +151,8 @@ class FedBuff(Asynchronous):
             self._fill_slots(phase, buffer)
             return bool(buffer.candidates)
 
-        if len(buffer.members) >= self._quorum.count:
+        gone = phase.coordinator.selector.retired.keys() - buffer.members
+        if len(buffer.members) >= min(self._quorum.count, self._min_clients - len(gone)):
             return False
         if absent := self._runtime.absent():
             buffer.benched -= set(absent)

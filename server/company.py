@@ -1,6 +1,7 @@
-"""What an experiment may add to a synchronous round: a server that trains, scores, onlookers."""
+"""What an experiment adds to a synchronous round: a training server, scores, noise, onlookers."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from umbel.common import jobs
 from umbel.common.arrays import to_tensors
 from umbel.common.errors import PayloadError
-from umbel.common.layout import Entry, all_finite, check_entries
+from umbel.common.layout import Entry, Snapshot, all_finite, check_entries
 from umbel.common.problem import Problem
 from umbel.common.storage import Tree
 from umbel.common.training.blending import score
@@ -19,6 +20,7 @@ from umbel.server.aggregation import Aggregator, ScoredMean, Update
 from umbel.server.learner import Learner
 from umbel.server.onlookers import Onlookers
 from umbel.server.outcomes import Outcome
+from umbel.server.private_rounds import PrivateRounds
 from umbel.server.replies import Phase
 
 # Keeps a sum of weighted updates finite.
@@ -30,12 +32,24 @@ class Company:
         self, problem: Problem, model: nn.Module, device: torch.device, folder: Path | None
     ) -> None:
         experiment, semi = problem.experiment, problem.experiment.semi_supervised
-        self.trains_alone = semi is not None and semi.is_server_alone
+        self._trains_alone = semi is not None and semi.is_server_alone
+        self.private = (
+            PrivateRounds(experiment, folder) if experiment.privacy_of("client") else None
+        )
+        # A private round that did not happen would show that its cohort was empty.
+        self.needs_no_updates = self._trains_alone or self.private is not None
         self._scores_clients = experiment.blending is not None and experiment.blending.clients
         self._onlookers = Onlookers(experiment, problem.layout(model), folder)
         self._learner = None
         if semi and semi.labels == "server":
             self._learner = Learner(problem, copy.deepcopy(model), device)
+
+    def cohort(
+        self, number: int, chosen: list[int], clients: Sequence[int], model: Snapshot
+    ) -> list[int]:
+        if self.private:
+            return self.private.draw(number, clients, model)
+        return [] if self._trains_alone else chosen
 
     def begin(self, number: int, phase: Phase) -> None:
         self._phase, self._figures = phase, dict[str, float]()
@@ -44,6 +58,8 @@ class Company:
 
     def start_sum(self, aggregator: Aggregator) -> Aggregator:
         """The server trains here, while the clients do, and from the same model."""
+        if self.private:
+            return self.private
         if self._learner:
             start, mask = self._phase.coordinator.model, self._phase.coordinator.mask
             update, loss, gradient = self._learner.train(self._phase.config, start, mask)

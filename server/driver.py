@@ -78,13 +78,18 @@ def drive(
         clock.sleep(calendar.pause_s)
         outcomes, ended = strategy._outcomes, clock.now()
         if new_arrays is not None:
-            orders, empty_rounds = replace(orders, arrays=new_arrays), 0
+            orders = replace(orders, arrays=new_arrays)
+        if new_arrays is not None and (outcomes.used or not outcomes.train):
+            empty_rounds = 0
         elif not outcomes.train or not all(o.dropped_out for o in outcomes.train.values()):
             empty_rounds += 1
         # With no round left to try, an empty one must not pass for a trained model either.
         failure = _failure(number, outcomes, empty_rounds, min(_MOST_EMPTY_ROUNDS, calendar.rounds))
-        is_last = calendar.is_over(number, ended)
-        is_evaluated, evaluation = calendar.is_evaluated(number, began, ended), None
+        is_spent = bool(why_spent := strategy._why_spent())
+        if is_spent and number == 1 and new_arrays is None:
+            failure = why_spent
+        is_last = is_spent or calendar.is_over(number, ended)
+        is_evaluated, evaluation = is_spent or calendar.is_evaluated(number, began, ended), None
         if is_evaluated and not failure:
             is_last = is_good_enough(number) or is_last
             config = evaluate_config or ConfigRecord()

@@ -65,7 +65,8 @@ class Exchange:
 
     def _wait_for_quorum(self, rest: Sequence[tuple[str, Message]]) -> None:
         """Before anyone is given up, make sure that enough others are there."""
-        runtime, needed, until = self._runtime, self._quorum.count - self._answered, None
+        runtime, until = self._runtime, None
+        needed = min(self._quorum.count, len(self._sent)) - self._answered
         while needed > 0:
             found = runtime.watch([message_id for message_id, _ in rest], now := runtime.now())
             standings = list(found.values())

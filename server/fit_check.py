@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from umbel.common.errors import InputError
-from umbel.common.evaluation import outputs_of
+from umbel.common.evaluation import outputs_of, placement
 from umbel.common.examples import Examples
+from umbel.common.privacy.example_gradients import ExampleGradients
 from umbel.common.problem import Problem
 
 
@@ -48,3 +49,5 @@ def check_model_fits(model: nn.Module, problem: Problem) -> None:
         ) from error
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise InputError("train.loss: it should return the batch's mean, as a tensor with gradient")
+    if problem.experiment.privacy_of("example"):
+        ExampleGradients.of(model, task, sample.batch(torch.arange(1), *placement(model)))

@@ -40,9 +40,9 @@ class Flights:
         self._is_busy = np.zeros(clients, bool)
 
     def idle(self) -> NDArray[np.int64]:
-        """The clients that are there, and have no job."""
+        """The clients that are there, have no job, and would take one."""
         is_idle = ~self._is_busy
-        is_idle[list(self._runtime.absent())] = False
+        is_idle[[*self._runtime.absent(), *self._coordinator.selector.retired]] = False
         return np.flatnonzero(is_idle)
 
     def launch(self, cid: int, message: Message, *, keep_base: bool, resends: int = 0) -> str:

@@ -29,6 +29,8 @@ class Outcome:
     dropped_out: bool = False
     # How many global models came after the one that its job started from.
     staleness: int | None = None
+    # What the client says that it has spent in this run.
+    epsilon: float | None = None
 
     @property
     def steps(self) -> int | None:

@@ -46,6 +46,7 @@ def show_progress(
     def figures(row: Mapping[str, float]) -> list[str]:
         parts = headline(row, "test", two_classes)
         parts += [f"sparsity {row['sparsity']:.1%}"] if "sparsity" in row else []
+        parts += [f"epsilon {row['epsilon']:.3g}"] if "epsilon" in row else []
         parts += [f"{way} {decimal(int(row[f'bytes_{way}']))}" for way in ("up", "down")]
         if calendar.has_known_end and (gained := share_done(row) - share_before):
             left = (time.monotonic() - started) / gained * (1 - share_done(row))

@@ -67,7 +67,7 @@ class QuAFL(Asynchronous):
             self._work[:, outcome.cid] += outcome.steps or 0, 1
         used = len(outcomes.used)
         for cid in cohort:
-            if cid not in self._flights.of_client:
+            if cid not in self._flights.of_client and cid not in phase.coordinator.selector.retired:
                 extras = self._extras(phase, cid, used or size) | {jobs.REPEAT: 1}
                 owed = _owed_mix(landed[cid]) if outcomes.train[cid].reason else {}
                 self._launch(phase, cid, extras | owed)

@@ -88,12 +88,18 @@ class Phase:
     def read_one(self, cid: int, reply: Message, read: Read) -> Outcome:
         if reply.has_error() and reply.error.code == jobs.DROPPED_OUT:
             return Outcome(cid, reason="it dropped out", dropped_out=True)
+        if reply.has_error() and reply.error.code == jobs.DECLINED:
+            epsilon, why = jobs.DeclinedError.read(one_line(str(reply.error.reason)))
+            self.coordinator.selector.retired[cid] = why
+            return Outcome(cid, reason=f"it declined: {why}", dropped_out=True, epsilon=epsilon)
         outcome = Outcome(cid)
         try:
             if reply.has_error():
                 raise PayloadError(f"it failed: {reply.error.reason}")
             if jobs.DURATION in (receipt := jobs.receipt(reply.content)):
                 outcome.duration = jobs.number(receipt, jobs.DURATION)
+            if jobs.RETIRES in receipt:
+                self.coordinator.selector.retired[cid] = one_line(str(receipt[jobs.RETIRES]))
             update = read(reply.content, outcome)
         except PayloadError as error:
             outcome.reason = one_line(str(error))

@@ -41,6 +41,11 @@ def step_counts(done: Round) -> dict[str, float]:
     return {"local_steps": sum(steps), "aggregated_steps": done.outcomes.step_share * mean}
 
 
+def largest_epsilon(done: Round) -> float:
+    told = [outcome.epsilon or 0.0 for outcome in done.outcomes.train.values()]
+    return max((epsilon for epsilon in told if epsilon > 0), default=0.0)
+
+
 def as_test_figures(figures: Mapping[str, float]) -> dict[str, float]:
     """The scores on clients' held-out data, under the names of test scores."""
     names = [name for name in FIGURES if f"client_{name}" in figures]
@@ -66,7 +71,11 @@ def client_rows(done: Round) -> list[dict[str, object]]:
                 row["reason"] = trained.reason
             if trained.duration is not None:
                 row["duration_s"] = round(trained.duration, 6)
-            counts = {"steps": trained.steps, "staleness": trained.staleness}
+            counts = {
+                "steps": trained.steps,
+                "staleness": trained.staleness,
+                "epsilon": trained.epsilon,
+            }
             row |= {name: count for name, count in counts.items() if count is not None}
             if trained.report:
                 row["examples"] = trained.report.examples

@@ -34,10 +34,16 @@ from umbel.server.feddip import sparsity_table
 from umbel.server.fit_check import check_model_fits
 from umbel.server.progress import show_progress
 from umbel.server.recipe import Recipe
-from umbel.server.rows import as_test_figures, client_rows, reported_figures, step_counts
+from umbel.server.rows import (
+    as_test_figures,
+    client_rows,
+    largest_epsilon,
+    reported_figures,
+    step_counts,
+)
 from umbel.server.run_folder import RunFolder
 from umbel.server.strategies import strategy_class
-from umbel.server.summary import announce, conclude
+from umbel.server.summary import announce, announce_privacy, conclude
 from umbel.server.weights_file import load_weights
 
 log = logging.getLogger(__name__)
@@ -111,6 +117,7 @@ class Run:
             self.folder.begin(self.problem, self.rounds_done, facts | {"device": str(self._device)})
             self.rows = self.folder.metrics.rows()
         announce(self.problem, self._layout.size, self._passed)
+        announce_privacy(self.problem, self.model)
         if self.rounds_done:
             log.info("Resuming after round %d", self.rounds_done)
         try:
@@ -176,6 +183,11 @@ class Run:
         )
         if self._cut and isinstance(strategy, AtCut):
             strategy._cut = self._cut
+        if strategy._why_spent():
+            self._end_for_privacy()
+            if folder:
+                self._end_at_checkpoint(folder)
+            return
         self.before_rounds()
         runtime = strategy._runtime_of(grid)
         runtime.clients(experiment.partition.clients)
@@ -197,6 +209,13 @@ class Run:
                 if self._has_reached_target():
                     break
                 del done
+        if strategy._why_spent() and not self._calendar.is_over(self.rounds_done, self._time):
+            self._end_for_privacy()
+
+    def _end_for_privacy(self) -> None:
+        log.warning(
+            "The run ends after round %d: %s", self.rounds_done, self._strategy._why_spent()
+        )
 
     @property
     def _time(self) -> float:
@@ -233,6 +252,10 @@ class Run:
             self._totals["virtual_time"] = done.time
         for name, count in step_counts(done).items() if self.experiment.counts_steps else ():
             self._totals[name] = self._totals.get(name, 0) + count
+        if self.experiment.privacy:
+            private = self._strategy._company and self._strategy._company.private
+            spent = private.ledger.epsilon if private else largest_epsilon(done)
+            self._totals["epsilon"] = max(self._totals.get("epsilon", 0.0), spent)
         row |= self._totals
         self.rows.append(row)
         self.rounds_done = done.number

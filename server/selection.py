@@ -49,11 +49,16 @@ class Selector:
     def __init__(self, settings: schema.Selection, clients: int) -> None:
         self._settings = settings
         self._history = None if isinstance(settings, schema.Uniform) else History(clients)
+        # The clients that train no more, with their reasons. A resumed run asks them again.
+        self.retired: dict[int, str] = {}
 
     def choose(
         self, idle: Sequence[int] | Ids, count: int, number: int, rng: np.random.Generator
     ) -> list[int]:
         """`count` of the idle clients, in order, for the round with this number."""
+        if self.retired:
+            idle = [cid for cid in idle if cid not in self.retired]
+            count = min(count, len(idle))
         if self._history is None or not count:
             return uniform(idle, count, rng)
         rule = _RULES[type(self._settings)]

@@ -173,7 +173,8 @@ class FedAvg(Strategy):
             stream(self._seed, "selection", server_round),
         )
         cohort = phase.coordinator.selector.choose(clients, count, server_round, rng)
-        cohort = [] if self._company and self._company.trains_alone else cohort
+        if self._company:
+            cohort = self._company.cohort(server_round, cohort, clients, phase.coordinator.model)
         if groups := phase.coordinator.groups:
             groups.draw(cohort, stream(self._seed, "groups", server_round), phase.coordinator.model)
         if self._company:
@@ -196,8 +197,10 @@ class FedAvg(Strategy):
         outcomes.train = self._phase.read_all(replies, fold)
         present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
         outcomes.quorum = max(min(self._quorum.count, present), 1)
-        if len(outcomes.used) < outcomes.quorum and not (company and company.trains_alone):
-            outcomes.is_stalled = isinstance(replies, Exchange) and replies.is_stalled
+        is_stalled = isinstance(replies, Exchange) and replies.is_stalled
+        may_go_on = company is not None and company.needs_no_updates and not is_stalled
+        if len(outcomes.used) < outcomes.quorum and not may_go_on:
+            outcomes.is_stalled = is_stalled
             return self._skip(server_round)
         self._phase.commit()
         if outcomes.overflow:
@@ -234,6 +237,16 @@ class FedAvg(Strategy):
         figures = evaluation_figures([o for o in self._outcomes.evaluate.values() if not o.reason])
         return MetricRecord({**figures}) if figures else None
 
+    def _why_spent(self) -> str:
+        """Why no more rounds can be paid for. Empty if they can."""
+        if self._company and self._company.private and self._company.private.is_spent:
+            return "the privacy budget is spent"
+        retired = self._coordinator.selector.retired if self._coordinator else {}
+        if len(retired) < self._min_clients:
+            return ""
+        cid, reason = min(retired.items())
+        return f"no client can train any more (client {cid}: {reason})"
+
     def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
         """Before the first round, with what `_state` gave at the last checkpoint."""
         if self._company and saved:
@@ -261,6 +274,7 @@ class FedAvg(Strategy):
         self, number: int, reply: RecordDict, outcome: Outcome, base: Snapshot | None = None
     ) -> Update:
         report = outcome.report = read_report(only_record(reply, MetricRecord))
+        outcome.epsilon = report.metrics.get(jobs.EPSILON)
         if not report.examples:
             raise PayloadError("it has no examples")
         if self._registered and report.examples > (most := self._registered[outcome.cid]):

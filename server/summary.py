@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
+from torch import nn
 
 from umbel.common import strategy_schema
+from umbel.common.models.private import replacements
 from umbel.common.problem import Problem
 from umbel.server.progress import headline
 
@@ -30,6 +32,23 @@ def announce(problem: Problem, weights: int, passed: Collection[str]) -> None:
     )
 
 
+def announce_privacy(problem: Problem, model: nn.Module) -> None:
+    if (privacy := problem.experiment.privacy) is None:
+        return
+    budget = f"epsilon {privacy.epsilon:g}" if privacy.epsilon else f"noise {privacy.noise:g}"
+    log.info(
+        "Privacy for each %s: %s, delta %g, clip %g, by the %s accountant",
+        *(privacy.unit, budget, privacy.delta, privacy.clip, privacy.accountant.upper()),
+    )
+    if replaced := replacements(model):
+        log.warning("For privacy, the model's layers were replaced: %s", ", ".join(replaced))
+    sizes = problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
+    if privacy.delta * (units := max(sizes) if privacy.unit == "example" else len(sizes)) >= 1:
+        log.warning("privacy.delta should be well below 1 / %d, or it promises little", units)
+    if privacy.repeatable:
+        log.warning("privacy.repeatable is set, so this run's noise protects nothing")
+
+
 def conclude(problem: Problem, last: Mapping[str, Any]) -> None:
     """`last` is the last row of metrics, as numbers or as read from the file."""
     parts = {"test": "test", "client": "on clients' own data,", "personal": "after adapting,"}
@@ -40,6 +59,7 @@ def conclude(problem: Problem, last: Mapping[str, Any]) -> None:
         if (figures := headline(last, part, problem.data.num_classes == 2))
     ]
     sent = [f"{decimal(int(last.get(f'bytes_{way}', 0)))} {way}" for way in ("up", "down")]
+    sent += [f"epsilon {float(epsilon):.3g}"] if (epsilon := last.get("epsilon")) else []
     when = (
         f", at {float(time):,.1f} s of virtual time" if (time := last.get("virtual_time")) else ""
     )

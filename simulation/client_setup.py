@@ -40,7 +40,7 @@ class Setup:
         # Spawned processes would all train the same memory. Others need no copy, which drops hooks.
         shared = any(weight.is_shared() for weight in self.model.parameters())
         model = copy.deepcopy(self.model) if shared else self.model
-        worker = worker_class(experiment.strategy)(self.problem, model, devices, store)
+        worker = worker_class(experiment)(self.problem, model, devices, store)
         worker.set_frozen(self.frozen)
         if folder := self.personal_folder:
             worker.save_to = lambda cid: folder / f"client-{cid}.safetensors"

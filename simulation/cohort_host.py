@@ -73,6 +73,7 @@ class CohortHost(Host):
         if (
             is_whole
             and isinstance(strategy, schema.Averaging)
+            and not self._worker.experiment.privacy
             and not members[0].download.is_packed
         ):
             counts = [len(job.rows) if strategy.weighting == "examples" else 1 for job in members]

@@ -99,6 +99,7 @@ def batched_program(setup: Setup, devices: list[torch.device]) -> Program:
     obstacles = {
         "simulation.batched is false": not experiment.simulation.batched,
         "asynchronous jobs run one at a time": isinstance(experiment.strategy, Asynchronous),
+        "each example's gradient is clipped": experiment.privacy_of("example"),
         "the model is cut in two": isinstance(experiment.strategy, Cut),
         "selection needs each example's loss": isinstance(experiment.selection, Exploring),
         "semi-supervised learning and blending are not batched": experiment.semi_supervised

@@ -16,7 +16,14 @@ ENTRY_POINTS = {
 }
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["umbel.simulation", "umbel.common.tables", "torch._dynamo", "typer", "pytest"]
+    [
+        "umbel.simulation",
+        "umbel.common.tables",
+        "torch._dynamo",
+        "umbel.common.privacy.library",
+        "typer",
+        "pytest",
+    ]
 )
 
 

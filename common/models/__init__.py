@@ -13,6 +13,7 @@ from umbel.common.model_schema import TORCHVISION, Model
 from umbel.common.models import classic, resnets, small_cnns
 from umbel.common.models.dense import logistic, mlp
 from umbel.common.models.multimodal import Multimodal
+from umbel.common.models.private import make_private
 from umbel.common.models.recurrent import Gru
 from umbel.common.models.small_cnns import lenet5
 from umbel.common.own_code import find_function
@@ -89,8 +90,11 @@ def build_model(factory: ModelFactory, experiment: schema.Experiment, data: Shap
             raise
         except Exception as error:
             raise InputError(f"model: building it failed: {error!r}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model: its builder returned {type(model).__name__}, not an nn.Module")
+        if not isinstance(model, nn.Module):
+            kind = type(model).__name__
+            raise InputError(f"model: its builder returned {kind}, not an nn.Module")
+        if experiment.privacy:
+            model = make_private(model, experiment.privacy)
     if isinstance(experiment.strategy, MistNet):
         fix_bottom(model, experiment.strategy)
     return model

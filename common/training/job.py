@@ -9,6 +9,7 @@ from umbel.common.arrays import Tensors
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Snapshot
 from umbel.common.masks import Mask
+from umbel.common.privacy.sampling import Mechanism
 from umbel.common.storage import Tree
 from umbel.common.training.batches import BatchPlan
 
@@ -51,6 +52,7 @@ class Job:
     progress: float = 1.0
     own_start: Snapshot | None = None
     wants_gradient: bool = False
+    mechanism: Mechanism | None = None
 
     @property
     def start(self) -> Snapshot:

@@ -9,12 +9,25 @@ from torch import Tensor, nn
 
 from umbel.common import jobs
 from umbel.common.augmentation import draw_moves
+from umbel.common.evaluation import placement
 from umbel.common.examples import Examples
+from umbel.common.privacy.accounting import noise_for
+from umbel.common.privacy.dp_sgd import DpSgd
+from umbel.common.privacy.example_gradients import ExampleGradients
+from umbel.common.privacy.sampling import Mechanism, poisson_batches, secret_for
+from umbel.common.privacy_schema import Privacy
 from umbel.common.problem import Problem
 from umbel.common.randomness import derive, stream
-from umbel.common.schema import Experiment
+from umbel.common.schema import Experiment, Train
+from umbel.common.secret_stream import SecretStream
 from umbel.common.task import Task
-from umbel.common.training.batches import BatchPlan, plan_batches, side_by_side, training_count
+from umbel.common.training.batches import (
+    BatchPlan,
+    batch_sizes,
+    plan_batches,
+    side_by_side,
+    training_count,
+)
 from umbel.common.training.blending import Blended
 from umbel.common.training.job import Download, Job
 from umbel.common.training.meta import Meta
@@ -36,7 +49,12 @@ def plan_job(
         rows = problem.partition.train[cid]
         rows = rows[: training_count(experiment, len(rows))]
     rng = stream(experiment.seed, "batches", *position)
-    if experiment.semi_supervised:
+    mechanism = None
+    if privacy := experiment.privacy_of("example"):
+        secret = secret_for(privacy, experiment.seed, *position)
+        plan, mechanism = _private_plan(privacy, experiment.train, len(rows), secret)
+        rng = np.random.default_rng([secret.seed() for _ in range(4)])
+    elif experiment.semi_supervised:
         is_known = np.ones(len(rows), bool) if cid == SERVER else problem.known_labels(rows)
         plan = _mixed_plan(experiment, is_known, rng, batch_norm)
     else:
@@ -64,7 +82,8 @@ def plan_job(
         regrow=bool(config.get(jobs.REGROW)),
         seed=derive(experiment.seed, "dropout", *position),
         moves=moves,
-        wants_gradient=bool(config.get(jobs.SEND_GRADIENT)),
+        wants_gradient=bool(config.get(jobs.SEND_GRADIENT)) and mechanism is None,
+        mechanism=mechanism,
     )
 
 
@@ -72,6 +91,10 @@ def technique_for(
     experiment: Experiment, task: Task, model: nn.Module, job: Job, examples: Examples
 ) -> Technique:
     """The model holds the weights that the job starts from."""
+    if experiment.privacy and job.mechanism:
+        like = examples.batch(torch.arange(1), *placement(model))
+        gradients = ExampleGradients.of(model, task, like)
+        return DpSgd(experiment.privacy, job.mechanism, gradients, len(job.rows))
     if semi := experiment.semi_supervised:
         views = Views(semi.flip, examples.moments, stream(job.seed, "views"))
         return Guessing(semi, task, views, job.plan.labelled)
@@ -84,6 +107,17 @@ def technique_for(
         epochs = len(job.plan.sizes) // job.plan.steps_per_epoch
         return Blended(blending, task, model, parts, job.download.state, epochs)
     return Technique()
+
+
+def _private_plan(
+    privacy: Privacy, train: Train, examples: int, secret: SecretStream
+) -> tuple[BatchPlan, Mechanism]:
+    """As many steps as without privacy, each on a Poisson sample of the client's own rows."""
+    usual, per_epoch = batch_sizes(examples, train, batch_norm=False)
+    steps, rate = len(usual), 1 / per_epoch
+    order, sizes = poisson_batches(examples, steps, rate, secret)
+    plan = BatchPlan(order, sizes, per_epoch, 0 if train.steps else steps - per_epoch)
+    return plan, Mechanism(noise_for(privacy, rate, steps), rate, secret)
 
 
 def _mixed_plan(

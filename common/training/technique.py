@@ -1,14 +1,29 @@
 """The places at which a way of learning can act on one job."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 from torch import Tensor
 
 from umbel.common.arrays import Tensors
+from umbel.common.examples import Batch
 from umbel.common.storage import Tree
 from umbel.common.training.gradients import GradientRule, Objective
+
+# Gives the examples from one place in a job's plan up to another.
+Loader = Callable[[int, int], Batch]
 
 
 class Technique:
     """By itself, plain supervised training."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """Lasts for all of the job's steps."""
+        return nullcontext()
+
+    def batch(self, load: Loader, start: int, end: int) -> Batch:
+        """What the rule is given for a step."""
+        return load(start, end)
 
     def objective(self, supervised: Objective) -> Objective:
         return supervised

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -94,13 +95,13 @@ class Trainer:
             # After the step, where neither momentum nor noise can undo it.
             gradients.apply_masks(self._weights, {} if job.regrow else masks)
 
-        sizes, batches = job.plan.sizes, self._batches(job, examples)
+        sizes, batches = job.plan.sizes, self._batches(job, examples, technique)
         losses: list[Tensor] = []
         epoch_start, after_first_epoch = 0, None
         if self._squares:
             self._squares.clear()
         optimizer.zero_grad()
-        with seeded_torch(job.seed, self._device):
+        with seeded_torch(job.seed, self._device), technique.running():
             for loss in steps(self._forward, batches, rule, step):
                 self._control.step_done()
                 losses.append(loss)
@@ -155,15 +156,19 @@ class Trainer:
             value.copy_(buffers[name])
         return (total / len(examples)).cpu()
 
-    def _batches(self, job: Job, examples: Examples) -> Iterator[Batch]:
-        order, sizes = job.plan.order.to(examples.labels.device), job.plan.sizes
-        moves = None if job.moves is None else job.moves.to(self._device).split(sizes)
-        began = time.monotonic()
-        for index, rows in enumerate(order.split(sizes)[: job.step_limit]):
+    def _batches(self, job: Job, examples: Examples, technique: Technique) -> Iterator[Batch]:
+        order = job.plan.order.to(examples.labels.device)
+        moves = None if job.moves is None else job.moves.to(self._device)
+
+        def load(start: int, end: int) -> Batch:
+            inputs, labels = examples.batch(order[start:end], self._device, self._dtype)
+            return inputs if moves is None else moved(inputs, moves[start:end]), labels
+
+        began, ends = time.monotonic(), accumulate(job.plan.sizes[: job.step_limit], initial=0)
+        for index, (start, end) in enumerate(pairwise(ends)):
             if not self._may_step(job, index, began):
                 return
-            inputs, labels = examples.batch(rows, self._device, self._dtype)
-            yield inputs if moves is None else moved(inputs, moves[index]), labels
+            yield technique.batch(load, start, end)
 
     def _may_step(self, job: Job, index: int, began: float) -> bool:
         """A hurried job ends with its epoch, or at once if it is held."""
@@ -223,4 +228,4 @@ class Trainer:
 def _mean_from(first: int, losses: list[Tensor], sizes: list[int]) -> Tensor:
     counts = sizes[first : len(losses)]
     values = torch.stack(losses[first:]).float()
-    return (values * torch.tensor(counts).to(values.device)).sum() / sum(counts)
+    return (values * torch.tensor(counts).to(values.device)).sum() / max(sum(counts), 1)

@@ -1,0 +1,16 @@
+"""What Umbel takes from Opacus, which takes seconds to import: import this module late."""
+
+import logging
+
+_root = logging.getLogger()
+_before = list(_root.handlers), _root.level
+
+from opacus import GradSampleModule  # noqa: E402
+from opacus.accountants import create_accountant  # noqa: E402
+from opacus.validators import ModuleValidator  # noqa: E402
+
+# Importing Opacus sets up the root logger, which is the application's business.
+_root.handlers[:] = _before[0]
+_root.setLevel(_before[1])
+
+__all__ = ["GradSampleModule", "ModuleValidator", "create_accountant"]
