@@ -7,39 +7,49 @@ members' outputs, which are computed once. The rest goes in pieces that fit the 
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from umbel.analysis.model_stages import Stages
 from umbel.common.arrays import Tensors
+from umbel.common.devices import CPU
+from umbel.common.evaluation import placement
 from umbel.common.examples import Examples
-from umbel.common.layout import Snapshot
+from umbel.common.layout import Layout, Snapshot
 from umbel.common.randomness import seeded_torch
 from umbel.server.aggregation import Mean, Update
 
-# In values: all coalitions' weights, the first outputs that are kept, and those of one piece.
-_MOST_WEIGHTS, _MOST_KEPT, _PIECE = 2**25, 2**26, 2**18
+# In values: all coalitions' weights, and the first layer's outputs that are kept.
+_MOST_WEIGHTS, _MOST_KEPT = 2**25, 2**26
+# The first layer's outputs in one piece: as many as suit a cache, and as many as memory allows.
+_CACHED_PIECE, _LARGEST_PIECE = 2**19, 2**24
+# With fewer coalitions, mixing waits for memory. With fewer rows, calling a layer is the cost.
+_BLOCK, _FEWEST_ROWS = 8, 128
 
 
 class CoalitionModels:
     def __init__(
         self,
-        stages: Stages,
+        model: nn.Module,
+        layout: Layout,
         models: Sequence[Snapshot],
         sizes: Sequence[int],
         examples: Examples,
         batch_size: int,
     ) -> None:
         """`sizes` are the models' weights in a mean."""
-        self.clients, self._stages, self._examples = len(models), stages, examples
-        self._sizes, self._buffers = sizes, [model.buffers for model in models]
-        self._weights = torch.stack([model.weights for model in models]).to(stages.device)
+        self.clients, self._layout, self._examples = len(models), layout, examples
+        sample, _ = examples.batch(torch.arange(1), *placement(model))
+        self._stages = stages = Stages(model, layout, sample, self.clients)
+        self._sizes, self._buffers = sizes, [own.buffers for own in models]
+        self._weights = torch.stack([own.weights for own in models]).to(stages.device)
         self._kept: dict[int, Tensor] = {}
         self._rows, self._block, self._keeps = batch_size, 1, False
-        if stages.first_width:
-            piece = _PIECE * (1 if stages.device.type == "cpu" else 64)
-            self._rows = min(batch_size, max(piece // stages.first_width, 16))
-            self._block = max(piece // (self._rows * stages.first_width), 1)
-            self._keeps = self.clients * len(examples) * stages.first_width <= _MOST_KEPT
+        if width := stages.first_width:
+            largest = max(_LARGEST_PIECE // (max(_BLOCK, self.clients) * width), 1)
+            cached = max(_CACHED_PIECE // (_BLOCK * width), _FEWEST_ROWS)
+            self._rows = min(batch_size, largest, cached if stages.device == CPU else largest)
+            self._block = _BLOCK
+            self._keeps = self.clients * len(examples) * width <= _MOST_KEPT
 
     @torch.no_grad()
     def outputs(
@@ -51,33 +61,32 @@ class CoalitionModels:
         """
         at_once = max(_MOST_WEIGHTS // self._weights.shape[1], 1)
         for offset in range(0, len(coalitions), at_once):
-            shares, tensors = self._means(coalitions[offset : offset + at_once])
-            blocks = [
-                (slice(offset + first, offset + first + len(own)), own, self._cut(tensors, first))
-                for first in range(0, len(shares), self._block)
-                for own in [shares[first : first + self._block]]
-            ]
-            for rows in torch.arange(len(self._examples)).split(self._rows):
+            end = min(offset + at_once, len(coalitions))
+            blocks = [slice(n, min(n + self._block, end)) for n in range(offset, end, self._block)]
+            means = [self._means(coalitions[block]) for block in blocks]
+            for first in range(0, len(self._examples), self._rows):
+                rows = torch.arange(first, min(first + self._rows, len(self._examples)))
                 begun = self._begin(rows)
-                for block, own_shares, own_tensors in blocks:
-                    places = None
-                    if needed is not None:
-                        wanted = needed[block, int(rows[0]) : int(rows[-1]) + 1].any(0)
-                        if not len(places := wanted.nonzero()[:, 0]):
-                            continue
-                    outputs = self._stages.finish(begun, own_shares, own_tensors, places)
-                    yield block, rows if places is None else rows[places], outputs
+                for block, mean in zip(blocks, means, strict=True):
+                    if needed is None:
+                        yield block, rows, self._stages.finish(begun, *mean)
+                    elif (wanted := needed[block, first : first + self._rows].any(0)).any():
+                        some = begun.index_select(1, wanted.nonzero()[:, 0].to(begun.device))
+                        yield block, rows[wanted], self._stages.finish(some, *mean)
 
     def _means(self, coalitions: list[int]) -> tuple[Tensor, Tensors]:
         """Each member's share, and every entry with a first axis of coalitions."""
         sizes = [[size * (c >> n & 1) for n, size in enumerate(self._sizes)] for c in coalitions]
         table = torch.tensor(sizes, dtype=torch.float64)
         shares = (table / table.sum(1, keepdim=True)).to(self._weights)
-        tensors = self._stages.layout.views(shares @ self._weights)
-        if self._buffers[0]:
+        tensors = self._layout.views(shares @ self._weights)
+        if self._layout.buffers:
             means = [self._mean_buffers(own) for own in sizes]
             tensors |= {name: torch.stack([mean[name] for mean in means]) for name in means[0]}
-        return shares, self._stages.prepared(tensors)
+        return shares, {
+            name: tensors[name].to(shares.device, entry.dtype)
+            for name, entry in self._layout.travelling.items()
+        }
 
     def _mean_buffers(self, sizes: list[int]) -> Tensors:
         mean = Mean(by_examples=True)
@@ -85,9 +94,6 @@ class CoalitionModels:
             if size:
                 mean.add(Update(torch.empty(0), buffers, size))
         return mean.result()[1]
-
-    def _cut(self, tensors: Tensors, first: int) -> Tensors:
-        return {name: stack[first : first + self._block] for name, stack in tensors.items()}
 
     def _begin(self, rows: Tensor) -> Tensor:
         if (begun := self._kept.get(first := int(rows[0]))) is None:

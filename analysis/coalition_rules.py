@@ -12,6 +12,8 @@ def why_no_contributions(experiment: Experiment) -> str | None:
             f"under {strategy.name} they start from different models, so their updates cannot be "
             'compared; use strategy.name = "fedavg"'
         )
+    if isinstance(strategy, strategies.Cut):
+        return f"under {strategy.name} none of them trains a whole model"
     if isinstance(experiment.pruning, SubFedAvg):
         return "under sub-fedavg each keeps a network of its own, and no mean is the result"
     if experiment.personalisation and experiment.personalisation.local:

@@ -14,13 +14,12 @@ import torch
 from umbel.analysis import coalition_rules, shapley
 from umbel.analysis.coalition_game import CoalitionGame, Effort
 from umbel.analysis.coalition_models import CoalitionModels
-from umbel.analysis.model_stages import Stages
 from umbel.analysis.trained import TrainedRun
 from umbel.analysis.utility import Utility
 from umbel.common.contribution_schema import Contributions
 from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError, RunError
-from umbel.common.evaluation import outputs_of, placement
+from umbel.common.evaluation import outputs_of
 from umbel.common.experiment import Table
 from umbel.common.files import FORMAT_VERSION, write_atomically
 from umbel.common.layout import Snapshot
@@ -141,8 +140,6 @@ class _Valuer:
     def __init__(self, run: TrainedRun, utility: Utility, options: Contributions) -> None:
         self._run, self._utility, self._options = run, utility, options
         self._batch_size = run.experiment.evaluation.batch_size
-        sample, _ = utility.examples.batch(torch.arange(1), *placement(run.model))
-        self._stages = Stages(run.model, run.layout, sample)
         self.found = Valuation(options, len(utility.examples))
         self.found.beyond_mean = coalition_rules.beyond_mean(run.experiment)
 
@@ -158,7 +155,8 @@ class _Valuer:
         ends = before, self._worth(kept.load("global"))
         is_uniform = getattr(experiment.strategy, "weighting", "uniform") == "uniform"
         models = CoalitionModels(
-            self._stages,
+            self._run.model,
+            self._run.layout,
             [kept.load(member.model) for member in members],
             [1 if is_uniform else member.examples for member in members],
             self._utility.examples,

@@ -1,6 +1,8 @@
 """A model cut into stages, so that several sets of its weights can be applied at once."""
 
 import copy
+from collections.abc import Callable
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -12,98 +14,105 @@ from umbel.common.layout import Layout
 from umbel.common.models.small_cnns import Square
 from umbel.simulation.fidelity import has_hooks
 
+# Layers, each with the prefix of its entries' names.
 Chain = list[tuple[str, nn.Module]]
+# Takes values of shape (model, row, ...), and entries with a first axis of models.
+Step = Callable[[Tensor, Tensors], Tensor]
+
+
+class _SlicedMaxPool(nn.Module):
+    """Torch's own also works out where each maximum is, and takes ten times as long on a CPU."""
+
+    def __init__(self, size: int, stride: int) -> None:
+        super().__init__()
+        self.size, self.stride = size, stride
+
+    def forward(self, values: Tensor) -> Tensor:
+        for axis in (values.ndim - 2, values.ndim - 1):
+            values = reduce(torch.maximum, values.unfold(axis, self.size, self.stride).unbind(-1))
+        return values
+
+
 # Layers without weights that treat each row alone, so that all models' rows can go in together.
 _SHARED = {
-    *(nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d, nn.MaxPool2d, nn.AvgPool2d, Square),
-    *(nn.AdaptiveAvgPool2d, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+    *(nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d, nn.MaxPool2d, _SlicedMaxPool, Square),
+    *(nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh),
+}
+# Group norm is far slower in that order, and other people's layers may call `view`.
+_LIKE_CHANNELS_LAST = _SHARED | {nn.Linear, nn.Conv2d, nn.BatchNorm2d}
+_IN_PLACE: dict[type, Step] = {
+    nn.ReLU: lambda values, _: values.relu_(),
+    Square: lambda values, _: values.mul_(values),
 }
 
 
 class Stages:
     """The stages of an `nn.Sequential`. Any other model is a single layer, with no first stage."""
 
-    def __init__(self, model: nn.Module, layout: Layout, sample: Tensor) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, sample: Tensor, clients: int) -> None:
         """`sample` is a batch of one row, ready for the model."""
         model = copy.deepcopy(model).eval().requires_grad_(False)
-        self.layout, (self.device, self.dtype) = layout, placement(model)
-        is_chain = type(model) is nn.Sequential and not has_hooks(model) and not layout.tied
-        chain: Chain = [("", model)]
-        # A layer that is used twice is listed once.
-        if is_chain and len(children := list(model.named_children())) == len(model._modules):
-            chain = [(f"{name}.", layer) for name, layer in children]
-        # Other people's layers may call `view`, which needs the usual order in memory.
-        self._channels_last = any(type(layer) is nn.MaxPool2d for layer in model.modules()) and all(
-            type(layer).__module__.startswith(("torch.nn.", "umbel.")) for layer in model.modules()
-        )
-        entries = model.state_dict(keep_vars=True)
-        self._entries = {
-            prefix: {name: entries[name] for name in layout.travelling if name.startswith(prefix)}
-            for prefix, _ in chain
-        }
-        self._lead: Chain = []
-        self._rest = _pooling_first(chain)
-        # How many values the first layer gives for a row, if its outputs can be mixed.
-        self.first_width = 0
+        self._layout, (self.device, self.dtype) = layout, placement(model)
+        self._entries = model.state_dict(keep_vars=True)
+        chain = _chain_of(model, layout)
         index = next(n for n, (_, layer) in enumerate(chain) if type(layer) not in _SHARED)
-        if self._is_linear(*chain[index]):
-            self._lead, self._rest = chain[: index + 1], _pooling_first(chain[index + 1 :])
-            weights = layout.snapshot(entries).weights[None]
+        prefix, first = chain[index]
+        # Mixing takes a product for each client, and the layer itself one for each input.
+        mixes = (
+            self._is_linear(prefix, first)
+            and clients <= self._entries[f"{prefix}weight"][0].numel()
+        )
+        self._lead = chain[: index + 1] if mixes else []
+        rest = _pooling_first(chain[len(self._lead) :])
+        self._steps = [self._step(*link) for link in rest]
+        self._arrange: Callable[[Tensor], Tensor] = lambda outputs: outputs
+        pool = rest[0][1] if mixes and rest and isinstance(first, nn.Conv2d) else None
+        if isinstance(pool, _SlicedMaxPool) and pool.size == pool.stride:
+            channels_last = all(type(layer) in _LIKE_CHANNELS_LAST for _, layer in rest)
+            self._arrange = partial(_windows_apart, pool.size, channels_last)
+            self._steps[0] = partial(_largest_of_windows, channels_last)
+        # How many values the first layer gives for a row, if they are mixed.
+        self.first_width = 0
+        if mixes:
+            weights = layout.snapshot(self._entries).weights[None]
             self.first_width = self.begin(sample, weights).numel()
 
-    def prepared(self, tensors: Tensors) -> Tensors:
-        """Stacked entries, on the device and in the types that the layers want."""
-        entries = self.layout.travelling
-        return {name: stack.to(self.device, entries[name].dtype) for name, stack in tensors.items()}
-
     def begin(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        """The first layer's outputs under each client's weights, or else the inputs."""
+        """The first layer's outputs under each client's weights, or else the inputs, once."""
         if not self._lead:
-            return inputs
+            return inputs[None]
         for _, layer in self._lead[:-1]:
             inputs = layer(inputs)
-        (prefix, first), tensors = self._lead[-1], self.layout.views(weights)
-        weight, bias = (tensors.get(prefix + key) for key in ("weight", "bias"))
-        assert weight is not None
-        weight, bias = weight.flatten(0, 1), None if bias is None else bias.flatten()
+        (prefix, first), tensors = self._lead[-1], self._layout.views(weights)
+        # One layer, with the outputs of all clients.
+        weight, bias = tensors[f"{prefix}weight"].flatten(0, 1), tensors.get(f"{prefix}bias")
+        bias = None if bias is None else bias.flatten()
         if isinstance(first, nn.Conv2d):
-            outputs = functional.conv2d(
-                inputs, weight, bias, first.stride, first.padding, first.dilation
-            )
-            outputs = torch.unflatten(outputs, 1, (len(weights), -1)).transpose(0, 1)
-            return (outputs.movedim(2, -1) if self._channels_last else outputs).contiguous()
-        outputs = functional.linear(inputs, weight, bias)
-        return torch.unflatten(outputs, -1, (len(weights), -1)).movedim(-2, 0).contiguous()
-
-    def finish(
-        self, begun: Tensor, shares: Tensor, tensors: Tensors, places: Tensor | None
-    ) -> Tensor:
-        """The outputs, of shape (model, row, ...), for some places among the rows or for all."""
-        if self._lead:
-            values = (shares @ begun.flatten(1)).view(len(shares), *begun.shape[1:])
+            geometry = first.stride, first.padding, first.dilation
+            outputs, axis = functional.conv2d(inputs, weight, bias, *geometry), 1
         else:
-            values = begun.expand(len(shares), *begun.shape).clone()
-        if places is not None:
-            values = values.index_select(1, places.to(self.device))
-        if self._lead and self._channels_last and isinstance(self._lead[-1][1], nn.Conv2d):
-            values = values.movedim(-1, 2)
-        for prefix, layer in self._rest:
-            values = self._apply(prefix, layer, values, tensors)
+            outputs, axis = functional.linear(inputs, weight, bias), inputs.ndim - 1
+        by_client = torch.unflatten(outputs, axis, (len(weights), -1)).movedim(axis, 0)
+        return self._arrange(by_client).contiguous()
+
+    def finish(self, begun: Tensor, shares: Tensor, tensors: Tensors) -> Tensor:
+        """The outputs of the models that have these entries, and these shares of each client."""
+        shape = (shares.shape[0], *begun.shape[1:])
+        if self._lead:
+            values = (shares @ begun.flatten(1)).view(shape)
+        else:
+            values = begun.expand(shape).clone()
+        for step in self._steps:
+            values = step(values, tensors)
         return values
 
-    def _apply(self, prefix: str, layer: nn.Module, values: Tensor, tensors: Tensors) -> Tensor:
+    def _step(self, prefix: str, layer: nn.Module) -> Step:
         if type(layer) in _SHARED:
-            outputs: Tensor = layer(values.flatten(0, 1))
-            return outputs.view(len(values), -1, *outputs.shape[1:])
-        if type(layer) is nn.Linear and self._is_linear(prefix, layer) and values.ndim == 3:
-            weight, bias = tensors[f"{prefix}weight"].mT, tensors.get(f"{prefix}bias")
-            return values @ weight if bias is None else torch.baddbmm(bias[:, None], values, weight)
-        each = []
-        for index, own in enumerate(values):
-            for name, entry in self._entries[prefix].items():
-                entry.data = tensors[name][index]
-            each.append(layer(own))
-        return each[0][None] if len(each) == 1 else torch.stack(each)
+            return _IN_PLACE.get(type(layer), partial(_all_together, layer))
+        if type(layer) is nn.Linear and self._is_linear(prefix, layer):
+            return partial(_products, f"{prefix}weight", f"{prefix}bias")
+        names = [name for name in self._layout.travelling if name.startswith(prefix)]
+        return partial(_each_in_turn, layer, {name: self._entries[name] for name in names})
 
     def _is_linear(self, prefix: str, layer: nn.Module) -> bool:
         """Whether it is a plain product with weights that the clients train, in full precision."""
@@ -111,15 +120,61 @@ class Stages:
             type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
         )
         return is_plain and all(
-            prefix + name in self.layout.weights and weight.dtype == self.layout.dtype
+            prefix + name in self._layout.weights and weight.dtype == self._layout.dtype
             for name, weight in layer.named_parameters()
         )
+
+
+def _windows_apart(size: int, channels_last: bool, maps: Tensor) -> Tensor:
+    """A map for each place in a pool's window. Mixing keeps the order, so pooling gets it free."""
+    apart = maps.unfold(3, size, size).unfold(4, size, size).flatten(5).movedim(5, 2)
+    return apart.movedim(3, 5) if channels_last else apart
+
+
+def _largest_of_windows(channels_last: bool, values: Tensor, _: Tensors) -> Tensor:
+    return values.amax(2).movedim(4, 2) if channels_last else values.amax(2)
+
+
+def _all_together(layer: nn.Module, values: Tensor, _: Tensors) -> Tensor:
+    return torch.unflatten(layer.forward(values.flatten(0, 1)), 0, values.shape[:2])
+
+
+def _products(weight: str, bias: str, values: Tensor, tensors: Tensors) -> Tensor:
+    outputs = torch.bmm(values.flatten(1, -2), tensors[weight].mT)
+    if bias in tensors:
+        outputs += tensors[bias][:, None]
+    return outputs.view(*values.shape[:-1], -1)
+
+
+def _each_in_turn(layer: nn.Module, entries: Tensors, values: Tensor, tensors: Tensors) -> Tensor:
+    outputs: list[Tensor] = []
+    for index, own in enumerate(values):
+        for name, entry in entries.items():
+            entry.data = tensors[name][index]
+        outputs.append(layer(own))
+    return outputs[0][None] if len(outputs) == 1 else torch.stack(outputs)
+
+
+def _chain_of(model: nn.Module, layout: Layout) -> Chain:
+    """It changes the model's pooling layers."""
+    if has_hooks(model):
+        return [("", model)]
+    for name, layer in list(model.named_modules()) if placement(model)[0].type == "cpu" else ():
+        if type(layer) is nn.MaxPool2d and not (layer.ceil_mode or layer.return_indices):
+            match layer.kernel_size, layer.stride, layer.padding, layer.dilation:
+                case int(size), int(stride), 0, 1 if size > 1:
+                    model.set_submodule(name, _SlicedMaxPool(size, stride))
+    children = [(f"{name}.", layer) for name, layer in model.named_children()]
+    # A layer that is used twice is a child only once.
+    is_chain = type(model) is nn.Sequential and len(model) == len(children) and not layout.tied
+    return children if is_chain else [("", model)]
 
 
 def _pooling_first(chain: Chain) -> Chain:
     """A ReLU and a max pool commute, and this way the ReLU sees a quarter of the values."""
     chain = list(chain)
     for index in range(len(chain) - 1):
-        if (type(chain[index][1]), type(chain[index + 1][1])) == (nn.ReLU, nn.MaxPool2d):
+        this, following = (type(layer) for _, layer in chain[index : index + 2])
+        if this is nn.ReLU and following in (nn.MaxPool2d, _SlicedMaxPool):
             chain[index], chain[index + 1] = chain[index + 1], chain[index]
     return chain

@@ -13,11 +13,10 @@ from umbel.analysis import coalition_models, shapley
 from umbel.analysis.coalition_models import CoalitionModels
 from umbel.analysis.contribution_display import describe
 from umbel.analysis.contributions import value_clients
-from umbel.analysis.model_stages import Stages
 from umbel.analysis.trained import TrainedRun
 from umbel.common.contribution_schema import Contributions
 from umbel.common.errors import InputError
-from umbel.common.evaluation import evaluate, outputs_of, placement
+from umbel.common.evaluation import evaluate, outputs_of
 from umbel.common.examples import Examples
 from umbel.common.layout import Layout, Snapshot
 from umbel.common.models import build_model, find_factory
@@ -130,8 +129,7 @@ def test_batches_give_what_one_model_at_a_time_gives(name, tmp_path, monkeypatch
 
     # Room for the weights of only three coalitions.
     monkeypatch.setattr(coalition_models, "_MOST_WEIGHTS", 3 * layout.size)
-    stages = Stages(model, layout, examples.batch(torch.arange(1), *placement(model))[0])
-    batched = CoalitionModels(stages, models, sizes, examples, batch_size=8)
+    batched = CoalitionModels(model, layout, models, sizes, examples, batch_size=8)
     tolerance = (0.03 if "half" in name else 1e-5) * float(expected.abs().max())
     for needed in (None, torch.rand(5, 21, generator=generator) < 0.15):
         found = torch.full_like(expected, torch.nan)
