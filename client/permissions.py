@@ -7,6 +7,7 @@ from umbel.common.data_schema import Data, SavedPartition, is_path
 from umbel.common.errors import InputError
 from umbel.common.own_code import is_code
 from umbel.common.schema import Experiment
+from umbel.common.strategy_schema import Cut
 
 # These decide which columns' values a report holds.
 _REVEALING = (
@@ -40,6 +41,18 @@ class Permissions:
                 )
         if wanted.train.loss:
             self._own_value("train", "loss", wanted.train.loss)
+
+    def check_cut(self, wanted: Experiment) -> None:
+        """Activations can give away the rows themselves, so a site agrees to the terms first."""
+        if isinstance(wanted.strategy, Cut) and not wanted.data.is_built_in:
+            self._own(f"each row's activations and label, under {wanted.strategy.name}")
+        if self.own and any(isinstance(each.strategy, Cut) for each in (self.own, wanted)):
+            own = _terms(self.own)
+            for key, value in _terms(wanted).items():
+                if own[key] != value:
+                    raise InputError(
+                        f"the server asks for {key} = {value!r}, but {self.option} has {own[key]!r}"
+                    )
 
     def reading_keys(self, wanted: Data) -> Data:
         """The server's keys for reading the site's own file."""
@@ -85,3 +98,10 @@ class Permissions:
         if value is None or (value != wanted if is_code(wanted) else not is_path(value)):
             raise InputError(f"the server asks for {what}, but {self.option} does not name it")
         return value
+
+
+def _terms(experiment: Experiment) -> dict[str, object]:
+    """What decides how much a cut reveals. The model sets the number of features."""
+    keys, model = ("name", "cut", "binarise", "epsilon"), experiment.model
+    terms = {f"strategy.{key}": getattr(experiment.strategy, key, None) for key in keys}
+    return terms | {"model.name": model.name, "model": model.arguments}

@@ -84,6 +84,7 @@ class Site:
 
     def _build(self, cid: int, experiment: schema.Experiment, encoding: Encoding | None) -> Worker:
         self._permissions.check_code(experiment)
+        self._permissions.check_cut(experiment)
         if encoding and encoding.from_sites:
             source, data = self._own_data(cid, experiment, encoding)
         elif self._data:

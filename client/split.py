@@ -10,6 +10,7 @@ from umbel.client.at_cut import BottomWorker
 from umbel.common import crossing, jobs
 from umbel.common.arrays import to_record
 from umbel.common.augmentation import moved
+from umbel.common.cutting import trainable
 from umbel.common.devices import threads
 from umbel.common.evaluation import placement
 from umbel.common.jobs import OutOfDateError, Ticket
@@ -54,7 +55,7 @@ class SplitWorker(BottomWorker):
         download = Download(Snapshot(torch.empty(0), {}), None, False, state, ticket)
         job = plan_job(self.problem, cid, config, download, self.has_batch_norm)
         bottom, examples = self._bottom.train(), self._share("train", cid)
-        weights = {name: w for name, w in bottom.named_parameters() if w.requires_grad}
+        weights = trainable(bottom)
         optimizer = build_optimizer(settings, weights, state.get("optimizer", {}))
         device, dtype = placement(bottom)
         moves = None if job.moves is None else job.moves.split(job.plan.sizes)

@@ -1,5 +1,6 @@
 """Cutting a model after a named layer, into two modules that share its weights."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -32,8 +33,8 @@ def cut(model: nn.Module, layer: str) -> Halves:
     problem = f"the model has no layer '{layer}'"
     if layer in layers:
         problem = (
-            f"the model cannot be cut after '{layer}', as exactly one tensor must cross, "
-            "and each side needs weights of its own"
+            f"the model cannot be cut after '{layer}', as the layer must run once, exactly one "
+            "tensor must cross, and each side needs weights of its own"
         )
     advice = f"choose from {listing(valid, 200)}" if valid else "no layer of it can be a cut"
     raise InputError(f"strategy.cut: {problem}; {advice}{untraceable}")
@@ -43,6 +44,10 @@ def entries_of(half: nn.Module, model: nn.Module) -> list[str]:
     """The names, in the whole model's state dict, of what a half holds."""
     own = _tensor_ids(half)
     return [name for name, value in model.state_dict(keep_vars=True).items() if id(value) in own]
+
+
+def trainable(half: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in half.named_parameters() if weight.requires_grad}
 
 
 _Cuts = dict[str, Callable[[], Halves]]
@@ -77,7 +82,9 @@ def _chain_cuts(links: list[tuple[str, nn.Module | None]]) -> _Cuts:
             *(nn.Sequential(*(layer for _, layer in part if layer is not None)) for part in parts)
         )
 
-    return {name: after(count) for count, (name, _) in enumerate(links, 1)}
+    # MistNet's hook on a layer that runs twice would binarise in both places.
+    uses = Counter[nn.Module | None](layer for _, layer in links if layer is not None)
+    return {name: after(n) for n, (name, layer) in enumerate(links, 1) if uses.get(layer, 1) == 1}
 
 
 class _Tracer(fx.Tracer):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from umbel.common import codecs, crossing, mist
 from umbel.common.arrays import Tensors
-from umbel.common.cutting import cut, entries_of
+from umbel.common.cutting import cut, entries_of, trainable
 from umbel.common.errors import InputError, PayloadError
 from umbel.common.evaluation import outputs_of
 from umbel.common.examples import Examples
@@ -33,11 +33,11 @@ class CutModel:
         # Of one example's activations.
         self.shape = self._measure(bottom)
         self._sizes = problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
-        if not _can_train(top):
+        if not trainable(top):
             raise InputError(f"strategy.cut: every weight after '{settings.cut}' is frozen")
         if isinstance(settings, MistNet):
             self._check_mistnet(passed)
-        elif not _can_train(bottom):
+        elif not trainable(bottom):
             raise InputError(
                 f"strategy.cut: every weight up to '{settings.cut}' is frozen, so clients have "
                 "nothing to train; use mistnet with binarise = false, which uploads only once"
@@ -115,7 +115,3 @@ class CutModel:
                 f"train.augment: crops need feature maps with a side of {_LEAST_CROPPED_SIDE} or "
                 f"more, and '{self._settings.cut}' gives {list(self.shape)}; cut earlier"
             )
-
-
-def _can_train(half: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in half.parameters())

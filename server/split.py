@@ -12,6 +12,7 @@ from torch import Tensor
 from umbel.common import crossing, jobs
 from umbel.common import strategy_schema as schema
 from umbel.common.arrays import to_tensors
+from umbel.common.cutting import trainable
 from umbel.common.errors import NonFiniteError, PayloadError, one_line
 from umbel.common.evaluation import placement
 from umbel.common.jobs import OutOfDateError, Ticket
@@ -55,7 +56,7 @@ class Split(AtCut):
 
     def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
         self._top = self._cut.top()
-        self._weights = {name: w for name, w in self._top.named_parameters() if w.requires_grad}
+        self._weights = trainable(self._top)
         self._device, self._dtype = placement(self._top)
         self._task = self._cut.problem.task.on(self._device)
         self._optimizer: Tree = saved["optimizer"] if saved else {}
