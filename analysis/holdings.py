@@ -3,17 +3,15 @@
 import numpy as np
 
 from umbel.common.errors import one_line
-from umbel.common.partition import RANGES, classes_of, measured_skew
+from umbel.common.holdings import named_labels
+from umbel.common.partition import measured_skew
 from umbel.common.problem import Problem
 
 _MOST_CLIENTS, _MOST_CLASSES = 40, 12
 
 
 def holdings_table(problem: Problem) -> str:
-    data, partition = problem.data, problem.partition
-    names = data.encoding.target.classes or [f"range {n + 1}" for n in range(RANGES)]
-    if ((labels := classes_of(data)[0]) < 0).any():
-        names, labels = [*names, "no label"], np.where(labels < 0, len(names), labels)
+    partition, (names, labels) = problem.partition, named_labels(problem)
     holdings = partition.train.holdings(labels, len(names))
     sizes, held_out = partition.train.sizes, partition.test.sizes
 

@@ -9,6 +9,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from pydantic import Field
 
+from umbel.cli.report_command import leave_report
 from umbel.common.errors import InputError, RunError
 from umbel.common.experiment import parse_changes
 from umbel.common.flower_internals import bundle_folder
@@ -39,6 +40,7 @@ def main(grid: Grid, context: Context) -> None:
         from umbel.server.app import serve_on_flower
 
         serve_on_flower(plan, grid, config.device, config.wait)
+        leave_report(plan.out)
     except (InputError, RunError) as error:
         logger.error("Error: %s", error)
         # Only an exception makes Flower record the run as failed.

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import frame
+from umbel.cli import frame, report_command
 from umbel.common.address import DEFAULT_ADDRESS, parse_address
 
 app = frame.new_app()
@@ -31,3 +31,4 @@ def flower_server(
         from umbel.server.app import serve
 
         serve(plan, address, certs, insecure, device)
+        report_command.leave_report(plan.out)

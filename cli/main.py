@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import analysis_commands, data_commands, deployment_commands, frame
+from umbel.cli import analysis_commands, data_commands, deployment_commands, frame, report_command
 from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
@@ -48,6 +48,7 @@ def simulate(
         from umbel.simulation.simulator import run_simulation
 
         run_simulation(plan, device, show=True, workers=workers)
+        report_command.leave_report(plan.out)
 
 
 def _simulate_flower_app(
@@ -71,6 +72,7 @@ def _simulate_flower_app(
 app.command(cls=data_commands.InitCommand)(data_commands.init)
 app.command()(data_commands.partition)
 app.command()(data_commands.predict)
+app.command()(report_command.report)
 app.command()(deployment_commands.certs)
 app.command()(deployment_commands.health)
 app.command()(analysis_commands.diversity)

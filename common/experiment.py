@@ -73,7 +73,7 @@ def read_toml(path: Path) -> Table:
 
 def differences(before: Experiment, after: Experiment) -> dict[str, tuple[Any, Any]]:
     """The dotted keys whose values differ, each with both values."""
-    old, new = dict(_leaves(before.table())), dict(_leaves(after.table()))
+    old, new = dict(leaves(before.table())), dict(leaves(after.table()))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
@@ -125,9 +125,10 @@ def _outdated_keys(section: type[Section], table: Table, key: str, value: Any) -
     return []
 
 
-def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value, with its dotted key."""
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

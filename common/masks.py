@@ -22,6 +22,15 @@ def prunable(layout: Layout) -> Tensor:
     return mask
 
 
+def kept_by_layer(layout: Layout, values: Tensor) -> dict[str, tuple[int, int]]:
+    """For each prunable tensor: how many of its values are not zero, and how many it has."""
+    views = layout.views(values)
+    return {
+        name: (int(views[name].count_nonzero()), views[name].numel())
+        for name in prunable_names(layout)
+    }
+
+
 def kept_values(values: Tensor, mask: Mask) -> Tensor:
     if mask is None:
         return values

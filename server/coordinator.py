@@ -1,6 +1,7 @@
 """The server's state during a run: it writes jobs, reads updates, and steps the global model."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from umbel.common.errors import NonFiniteError, PayloadError
 from umbel.common.flower_internals import filled
 from umbel.common.jobs import Briefing, Ticket
 from umbel.common.layout import Layout, Snapshot, all_finite
-from umbel.common.masks import Mask, count_kept, masked, spread
+from umbel.common.masks import Mask, count_kept, kept_by_layer, masked, spread
 from umbel.common.packed import Kind, Mode, Piece, Replica
 from umbel.common.storage import Tree
 from umbel.common.strategy_schema import Grouped
@@ -85,6 +86,12 @@ class Coordinator:
         """What the techniques measured in the last step."""
         pruning = self._feddip or self._own_masks
         return pruning.figures if pruning else {}
+
+    def kept_by_layer(self) -> Mapping[str, tuple[float, int]]:
+        """Each prunable tensor's kept weights, and its size. Empty if nothing prunes."""
+        if self._own_masks:
+            return self._own_masks.kept_by_layer()
+        return {} if self.mask is None else kept_by_layer(self.layout, self.model.weights)
 
     @property
     def most_update_bytes(self) -> int:

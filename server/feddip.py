@@ -10,7 +10,15 @@ from umbel.common import compression_schema as schema
 from umbel.common import jobs
 from umbel.common.errors import InputError
 from umbel.common.layout import Layout
-from umbel.common.masks import Mask, kept_values, largest, masked, prunable, prunable_names
+from umbel.common.masks import (
+    Mask,
+    kept_by_layer,
+    kept_values,
+    largest,
+    masked,
+    prunable,
+    prunable_names,
+)
 from umbel.common.randomness import stream
 from umbel.common.storage import Tree
 
@@ -52,11 +60,7 @@ def information_loss(weights: Tensor, candidates: Tensor, mask: Tensor) -> float
 
 
 def sparsity_table(layout: Layout, weights: Tensor) -> str:
-    views = layout.views(weights)
-    rows = {
-        name: (int(views[name].count_nonzero()), views[name].numel())
-        for name in prunable_names(layout)
-    }
+    rows = kept_by_layer(layout, weights)
     rows["all of these"] = (
         sum(row[0] for row in rows.values()),
         sum(row[1] for row in rows.values()),

@@ -5,7 +5,7 @@ from torch import Tensor
 from umbel.common import codecs
 from umbel.common.errors import PayloadError
 from umbel.common.layout import Layout
-from umbel.common.masks import Mask, prunable
+from umbel.common.masks import Mask, kept_by_layer, prunable
 from umbel.common.storage import Tree
 
 
@@ -15,7 +15,9 @@ class OwnMasks:
     def __init__(self, layout: Layout, clients: int) -> None:
         self._prunable, self._clients = prunable(layout), clients
         self.payloads: dict[int, bytes] = {}
-        self._pruned: dict[int, int] = {}
+        self._layout = layout
+        # For each client, how many weights of each prunable tensor it has dropped.
+        self._pruned: dict[int, list[int]] = {}
 
     def of(self, cid: int) -> Mask:
         payload = self.payloads.get(cid)
@@ -29,12 +31,21 @@ class OwnMasks:
 
     def set(self, cid: int, payload: bytes) -> None:
         self.payloads[cid] = payload
-        self._pruned[cid] = int((~codecs.decode_mask(payload, len(self._prunable))).count_nonzero())
+        layers = kept_by_layer(self._layout, codecs.decode_mask(payload, len(self._prunable)))
+        self._pruned[cid] = [size - kept for kept, size in layers.values()]
+
+    def kept_by_layer(self) -> dict[str, tuple[float, int]]:
+        """The mean over all clients."""
+        layers = kept_by_layer(self._layout, self._prunable).items()
+        return {
+            name: (size - sum(own[place] for own in self._pruned.values()) / self._clients, size)
+            for place, (name, (_, size)) in enumerate(layers)
+        }
 
     @property
     def figures(self) -> dict[str, float]:
         weights = self._clients * max(int(self._prunable.count_nonzero()), 1)
-        return {"sparsity": sum(self._pruned.values()) / weights}
+        return {"sparsity": sum(map(sum, self._pruned.values())) / weights}
 
     def state(self) -> Tree:
         return {str(cid): payload for cid, payload in self.payloads.items()}

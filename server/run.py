@@ -208,7 +208,7 @@ class Run:
         if self.rows and not (self.rows[-1]["test_loss"] or self.problem.is_tested_at_sites):
             self.rows[-1] |= self._evaluate(self.rounds_done)
             folder.metrics.rewrite(self.rows)
-        folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
+        self._save_model(folder)
 
     def _record(self, done: Round, began: float) -> dict[str, float]:
         if self.folder:
@@ -242,12 +242,17 @@ class Run:
             raise RunError(diverged(number, f"the test loss is {loss}"))
         return score.named("test")
 
+    def _save_model(self, folder: RunFolder) -> None:
+        folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
+        if kept := self._coordinator.kept_by_layer():
+            folder.save_sparsity(kept)
+
     def _save(self, folder: RunFolder, row: dict[str, float], done: Round) -> None:
         """The checkpoint comes last: a round counts once it is there, and is redone if not."""
         number = self.rounds_done
         folder.metrics.append([row])
         if done.is_evaluated:
-            folder.save_model(self._layout.state_dict(self._coordinator.model, self._frozen))
+            self._save_model(folder)
         # An empty round may be the start of an outage, after which a resumed run should redo it.
         due = number % self.experiment.checkpoint.every == 0 and row["clients_used"]
         if due or done.is_last or self._has_reached_target():

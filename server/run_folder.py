@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import logging
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from umbel.common.arrays import Tensors
 from umbel.common.errors import InputError
 from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.holdings import holdings_record
 from umbel.common.problem import Problem
 from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
 from umbel.common.storage import Tree, load_tree, save_tree, serialise_tensors
@@ -89,6 +90,8 @@ class RunFolder:
         data.encoding.save(self.path)
         if not data.encoding.from_sites:
             problem.partition.save(self.path, data)
+        if holdings := holdings_record(problem):
+            self._save_record("holdings.json", holdings)
         self._checkpoint.parent.mkdir(exist_ok=True)
         self.metrics = Table(self.path / "metrics.csv", METRICS_COLUMNS, rounds_done)
         self.clients = Table(self.path / "clients.csv", CLIENTS_COLUMNS, rounds_done)
@@ -116,8 +119,16 @@ class RunFolder:
         header = {"format_version": str(FORMAT_VERSION)}
         write_atomically(self.path / "model.safetensors", serialise_tensors(state_dict, header))
 
+    def save_sparsity(self, kept: Mapping[str, tuple[float, int]]) -> None:
+        layers = [{"name": name, "kept": k, "weights": size} for name, (k, size) in kept.items()]
+        self._save_record("sparsity.json", {"layers": layers})
+
     def close(self) -> None:
         self._lock.release()
+
+    def _save_record(self, name: str, record: Mapping[str, object]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **record})
+        write_atomically(self.path / name, f"{text}\n".encode())
 
     def _read_facts(self) -> dict[str, Any]:
         path = self.path / "run.json"

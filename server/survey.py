@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -50,7 +51,9 @@ def settle_data(plan: RunPlan, reach: Callable[[], Runtime] | None) -> DataSet:
     if settings.source != SITES:
         log.info("Every client has its own data, so data.source and [partition] are not used")
     named = {f"client {cid}": report for cid, report in enumerate(reports) if report}
-    return server_data(reading_keys(settings), folder, named)
+    data = server_data(reading_keys(settings), folder, named)
+    counts = [report.labels and report.labels.counts for report in named.values()]
+    return replace(data, reported_counts=[own or {} for own in counts] if any(counts) else ())
 
 
 def _survey(experiment: Experiment, runtime: Runtime) -> list[Report | None]:

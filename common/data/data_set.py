@@ -1,6 +1,6 @@
 """A run's data, whatever it came from. Parts are read when first used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, TypeVar
@@ -37,6 +37,8 @@ class DataSet:
     sizes: tuple[Sequence[int], Sequence[int]] | None = None
     # For sites: the labelled examples that the server trains on, if it does.
     at_server: Examples | None = None
+    # For sites that keep their files: each one's training examples by class, as it reported them.
+    reported_counts: Sequence[Mapping[str, int]] = ()
 
     @classmethod
     def in_memory(cls, encoding: Encoding, train: Examples, test: Examples) -> Self:

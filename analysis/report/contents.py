@@ -1,0 +1,123 @@
+"""Charts of one run's other files: its labels, its layers and its contributions."""
+
+import math
+from collections import defaultdict
+from itertools import accumulate
+
+from umbel.analysis.report import measures
+from umbel.analysis.report.charts import BLUE, RED, Chart, axis, named_axis, pen, plain, short
+from umbel.analysis.report.clients import CLIENT, MOST_CLIENTS, first_of
+from umbel.analysis.report.measures import Measure
+from umbel.analysis.report.records import RunRecord, blaming, read_json, read_rows
+
+_MOST_LINES = 20
+
+
+def label_charts(run: RunRecord) -> list[Chart]:
+    with blaming(path := run.folder / "holdings.json"):
+        if not (record := read_json(path)):
+            return []
+        names, counts = record["labels"], [list(map(int, row)) for row in record["counts"]]
+        by_label = [[row[place] for row in counts] for place in range(len(names))]
+        note = first_of(len(counts), run.settings["partition.clients"]).strip()
+    with blaming(path := run.folder / "encoding.json"):
+        if "classes" not in read_json(path)["target"]:
+            note = f"Each range holds a tenth of all rows, from the lowest values up. {note}"
+    across = axis(CLIENT, len(counts) / 2) | {"showgrid": False}
+    if len(names) <= 10 and len(counts) <= 40:
+        traces = [
+            {
+                "type": "bar",
+                "name": plain(name, 32),
+                "y": row,
+                "marker": {"color": pen(place)["color"]},
+                "hovertemplate": "Client %{x} has %{y} of %{fullData.name}<extra></extra>",
+            }
+            for place, (name, row) in enumerate(zip(names, by_label, strict=True))
+        ]
+        up = axis(Measure("", "Training examples", "count"))
+        layout = {"xaxis": across, "yaxis": up, "barmode": "stack", "showlegend": True}
+        return [Chart("Who holds which labels", traces, layout, note)]
+    rows = {"type": "heatmap", "z": by_label, "zmin": 0, "colorbar": {"thickness": 10}}
+    rows |= {"colorscale": [[0, "#f4f6fa"], [0.3, "#7fa6e3"], [1, "#123572"]]}
+    rows |= {"hovertemplate": "Client %{x} has %{z:,} of %{y}<extra></extra>"}
+    up = named_axis("Label", names) | {"autorange": "reversed"}
+    note = f"Training examples. {note}"
+    return [Chart("Who holds which labels", [rows], {"xaxis": across, "yaxis": up}, note)]
+
+
+def layer_charts(run: RunRecord) -> list[Chart]:
+    with blaming(path := run.folder / "sparsity.json"):
+        if not (layers := read_json(path).get("layers")):
+            return []
+        trace = {
+            "type": "bar",
+            "orientation": "h",
+            "x": short(1 - layer["kept"] / max(layer["weights"], 1) for layer in layers),
+            "hovertext": [
+                f"{plain(layer['name'])}: {layer['kept']:,.0f} of {layer['weights']:,} kept"
+                for layer in layers
+            ],
+            "hovertemplate": "%{hovertext}<extra></extra>",
+            "texttemplate": "%{x:.1%}",
+            "marker": {"color": BLUE},
+        }
+    layout = {
+        "xaxis": axis(measures.SPARSITY) | {"range": [0, 1]},
+        "yaxis": named_axis("", [layer["name"] for layer in layers]) | {"autorange": "reversed"},
+    }
+    is_own = run.settings.get("pruning.method") == "sub-fedavg"
+    note = "The mean of the clients' own masks." if is_own else "Zeros in the global model."
+    return [Chart("Sparsity by layer", [trace], layout, note)]
+
+
+def contribution_charts(run: RunRecord) -> list[Chart]:
+    values: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    variances: defaultdict[str, float] = defaultdict(float)
+    with blaming(path := run.folder / "contributions.csv"):
+        for row in read_rows(path):
+            if row["round"].isdecimal():
+                values[row["cid"]][int(row["round"])] = float(row["value"])
+                # Each round draws its own permutations, so the errors are independent.
+                variances[row["cid"]] += float(row.get("error", 0)) ** 2
+        totals = {cid: sum(own.values()) for cid, own in values.items()}
+        if not all(map(math.isfinite, [*totals.values(), *variances.values()])):
+            raise ValueError("a value is not finite")
+    if not totals:
+        return []
+    utility = str(read_json(run.folder / "contributions.json").get("utility", "utility"))
+    utility = plain(utility.replace("_", " ").replace("-", " "))
+    title = "Fall in loss" if utility == "loss" else f"Gain in {utility}"
+    up = axis(Measure("", title, "share" if "accuracy" in utility else "number"))
+    ranked = sorted(totals, key=lambda cid: -totals[cid])[:MOST_CLIENTS]
+    bars = {
+        "type": "bar",
+        "y": short(totals[cid] for cid in ranked),
+        "hovertext": [plain(cid) for cid in ranked],
+        "hovertemplate": "Client %{hovertext}: %{y}<extra></extra>",
+        "marker": {"color": [BLUE if totals[cid] >= 0 else RED for cid in ranked]},
+    }
+    note = "Shapley values, summed over the rounds that were valued."
+    if any(variances.values()):
+        bars["error_y"] = {"array": short(variances[cid] ** 0.5 for cid in ranked), "thickness": 1}
+        note += " Whiskers are one standard error."
+    layout = {"xaxis": named_axis("Client, best first", ranked), "yaxis": up | {"zeroline": True}}
+    charts = [Chart("Contributions", [bars], layout, note + first_of(len(ranked), len(totals)))]
+    rounds = sorted({number for own in values.values() for number in own})
+    if len(rounds) > 1 and len(values) <= _MOST_LINES:
+        lines = [
+            {
+                "type": "scatter",
+                "mode": "lines",
+                "name": plain(cid),
+                "x": rounds,
+                "y": short(accumulate(values[cid].get(number, 0.0) for number in rounds)),
+                "line": pen(place),
+                "hovertemplate": "Client %{fullData.name}: %{y} by round %{x}<extra></extra>",
+            }
+            for place, cid in enumerate(sorted(values, key=lambda cid: (len(cid), cid)))
+        ]
+        across = axis(measures.ROUNDS, rounds[-1] - rounds[0])
+        over_time = {"xaxis": across, "yaxis": up, "showlegend": True}
+        charts.append(Chart("Contributions so far", lines, over_time, "A line for each client."))
+    return charts

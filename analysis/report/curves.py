@@ -1,0 +1,86 @@
+"""Measures against rounds, bytes and time, with a band over each set-up's repeats."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.analysis.report import measures
+from umbel.analysis.report.charts import Chart, Spec, axis, pen, plain, short
+from umbel.analysis.report.measures import Measure
+from umbel.analysis.report.records import RunRecord
+from umbel.analysis.report.set_ups import SetUp
+
+_MOST_POINTS = 400
+
+
+class Band(NamedTuple):
+    x: list[float]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+
+
+def band(runs: Sequence[RunRecord], x: str, y: str) -> Band | None:
+    """Repeats differ in their bytes and times, so each is read off at the others' points."""
+    curves = []
+    for run in runs:
+        column = run.column_for(y)
+        if points := [(row[x], row[column]) for row in run.rows if x in row and column in row]:
+            curves.append(np.array(points).T)
+    if not curves:
+        return None
+    # A finished run keeps its last model. Of another, nothing more is known.
+    reach = max if all(run.status == "finished" for run in runs) else min
+    end = reach(xs[-1] for xs, _ in curves)
+    start = min(max(xs[0] for xs, _ in curves), end)
+    grid = np.unique(np.concatenate([xs for xs, _ in curves]))
+    grid = grid[(grid >= start) & (grid <= end)]
+    grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MOST_POINTS)).round().astype(int)]
+    values = np.array([np.interp(grid, xs, ys) for xs, ys in curves])
+    return Band(*map(short, (grid, values.mean(0), values.min(0), values.max(0))))
+
+
+def curve_tabs(set_ups: Sequence[SetUp], shown: Sequence[Measure]) -> dict[str, list[Chart]]:
+    """For each of these measures that some run has, a chart against each axis."""
+    timed = [bool(run.last("virtual_time")) for set_up in set_ups for run in set_up.counted]
+    axes = [measures.ROUNDS, measures.BYTES]
+    axes += [measures.VIRTUAL_TIME] * any(timed) + [measures.TIME] * (not all(timed))
+    tabs = {y.title: [chart for x in axes if (chart := curves(set_ups, x, y))] for y in shown}
+    return {title: charts for title, charts in tabs.items() if charts}
+
+
+def curves(set_ups: Sequence[SetUp], x: Measure, y: Measure, title: str = "") -> Chart | None:
+    traces: list[Spec] = []
+    bands = []
+    for position, set_up in enumerate(set_ups):
+        if found := band(set_up.counted, x.column, y.column):
+            bands.append(found)
+            traces += _traces(found, position, set_up.name)
+    if not bands:
+        return None
+    ends = [found.x[-1] for found in bands]
+    across = axis(x, max(ends) - min(found.x[0] for found in bands))
+    # A compressed run would be a sliver beside a dense one.
+    if x.unit == "bytes" and max(ends) > 10 * min(ends) > 0:
+        across |= {"type": "log", "title": {"text": f"{x.title} (log scale)"}, "dtick": 1}
+    # Bands go first, so that none covers a line.
+    traces.sort(key=lambda trace: "fill" not in trace)
+    return Chart(title, traces, {"xaxis": across, "yaxis": axis(y)})
+
+
+def _traces(found: Band, position: int, name: str) -> list[Spec]:
+    shared = {"type": "scatter", "legendgroup": str(position), "name": plain(name)}
+    line = shared | {
+        "x": found.x,
+        "y": found.mean,
+        "mode": "lines+markers" if len(found.x) <= 12 else "lines",
+        "line": {**pen(position), "width": 2},
+        "marker": {"size": 5},
+        "hovertemplate": "%{fullData.name}<br>%{y} at %{x}<extra></extra>",
+    }
+    if found.low == found.high:
+        return [line]
+    outline = {"x": found.x + found.x[::-1], "y": found.low + found.high[::-1]}
+    fill = {"fill": "toself", "fillcolor": pen(position)["color"], "opacity": 0.17}
+    return [shared | outline | fill | {"mode": "none", "hoverinfo": "skip"}, line]

@@ -1,0 +1,61 @@
+"""The columns of metrics.csv that a report shows, with their names and their forms."""
+
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+
+class Measure(NamedTuple):
+    column: str
+    title: str
+    # "share", "bytes", "seconds", "count" or "number".
+    unit: str = "number"
+
+    def text(self, value: float) -> str:
+        match self.unit:
+            case "share":
+                return f"{value:.2%}"
+            case "bytes":
+                return decimal(round(value))
+            case "seconds":
+                return f"{value:,.1f} s"
+            case "count":
+                return f"{value:,.1f}".removesuffix(".0")
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+
+
+ROUNDS = Measure("round", "Rounds", "count")
+BYTES = Measure("bytes", "Bytes, up and down", "bytes")
+TIME = Measure("elapsed_s", "Time", "seconds")
+VIRTUAL_TIME = Measure("virtual_time", "Virtual time", "seconds")
+ACCURACY = Measure("test_accuracy", "Accuracy", "share")
+RMSE = Measure("test_rmse", "RMSE")
+TEST_LOSS = Measure("test_loss", "Test loss")
+SPARSITY = Measure("sparsity", "Sparsity", "share")
+EPSILON = Measure("epsilon", "Epsilon")
+
+HEADLINES = (
+    ACCURACY,
+    Measure("test_balanced_accuracy", "Balanced accuracy", "share"),
+    Measure("test_auc", "AUC"),
+    RMSE,
+    Measure("test_r2", "R²"),
+)
+PERSONAL = (
+    Measure("personal_accuracy", "Personal accuracy", "share"),
+    Measure("personal_rmse", "Personal RMSE"),
+)
+SCORES = (
+    *HEADLINES,
+    *PERSONAL,
+    Measure("client_accuracy", "Clients' accuracy", "share"),
+    Measure("client_rmse", "Clients' RMSE"),
+    Measure("worst_client_accuracy", "Worst client's accuracy", "share"),
+    Measure("worst_client_rmse", "Worst client's RMSE"),
+)
+LOSSES = (TEST_LOSS, Measure("train_loss", "Training loss"))
+SUMMARY = (
+    *(ROUNDS, *HEADLINES, *PERSONAL, TEST_LOSS),
+    *(Measure("bytes_up", "Up", "bytes"), Measure("bytes_down", "Down", "bytes")),
+    *(TIME, VIRTUAL_TIME, SPARSITY, EPSILON),
+)

@@ -1,0 +1,96 @@
+"""Reading a run folder, which may be growing while it is read."""
+
+import csv
+import json
+import math
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from umbel.common.errors import InputError
+from umbel.common.experiment import leaves
+from umbel.common.files import check_format_version
+from umbel.common.run_plan import EXPERIMENT_FILE
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """For code that takes the file to be as Umbel wrote it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, csv.Error) as e:
+        raise InputError(f"{path} is damaged: {type(e).__name__}: {e}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with blaming(path):
+        if not path.exists():
+            return {}
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        check_format_version(path, record["format_version"])
+        return record
+
+
+def read_rows(path: Path) -> Iterator[dict[str, str]]:
+    """Each whole line's filled cells. A run may be in the middle of writing the last one."""
+    if path.exists():
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            lines = csv.reader(line for line in file if line.endswith("\n"))
+            columns = next(lines, [])
+            for cells in filter(None, lines):
+                yield {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+
+
+def numbers(row: dict[str, str]) -> dict[str, float]:
+    found = {}
+    for name, cell in row.items():
+        try:
+            if math.isfinite(value := float(cell)):
+                found[name] = value
+        except ValueError:
+            continue
+    return found
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    folder: Path
+    # The experiment by dotted key, and how it was run.
+    settings: dict[str, Any]
+    status: str
+    reason: str
+    rows: list[dict[str, float]]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        facts = read_json(folder / "run.json")
+        with blaming(path := folder / EXPERIMENT_FILE):
+            settings = dict(leaves(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+        settings |= {name: facts[name] for name in ("runtime", "device", "passed") if name in facts}
+        with blaming(path := folder / "metrics.csv"):
+            rows = [numbers(row) | {"round": int(row["round"])} for row in read_rows(path)]
+        for row in rows:
+            row["bytes"] = row.get("bytes_up", 0) + row.get("bytes_down", 0)
+        status, reason = str(facts.get("status")), str(facts.get("reason") or "")
+        return cls(folder, settings, status, reason, rows)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether clients share no weights, so that the global model means nothing."""
+        return "all" in self.settings.get("personalisation.local", ())
+
+    def column_for(self, name: str) -> str:
+        """The clients' own models stand in for the global one, if they train alone."""
+        own = name.replace("test_", "personal_")
+        return own if self.is_alone and self.last(own) is not None else name
+
+    def last(self, column: str) -> float | None:
+        return next((row[column] for row in reversed(self.rows) if column in row), None)

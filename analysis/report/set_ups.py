@@ -1,0 +1,109 @@
+"""Finding the runs in folders, and gathering the repeats of each set-up."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from umbel.analysis.report.records import RunRecord, blaming, read_json
+from umbel.common.errors import InputError, listing
+
+SET_UP_FILE = "set-up.json"
+# From a folder of sweeps down to their repeats.
+_DEPTH = 3
+
+
+@dataclass
+class SetUp:
+    name: str
+    runs: list[RunRecord] = field(default_factory=list)
+    # In a sweep, the folder of its repeats.
+    folder: Path | None = None
+
+    @property
+    def counted(self) -> list[RunRecord]:
+        """The runs behind its figures. One that is under way, or failed, would drag a mean down."""
+        begun = [run for run in self.runs if run.rows]
+        return [run for run in begun if run.status == "finished"] or begun
+
+    def takes(self, run: RunRecord) -> bool:
+        """Whether a loose run differs from this loose set-up's in nothing but its seed."""
+        return self.folder is None and all(
+            _unseeded(run) == _unseeded(other) and run.settings != other.settings
+            for other in self.runs
+        )
+
+
+def find_set_ups(folders: Sequence[Path], problems: list[str]) -> list[SetUp]:
+    """A run that cannot be read is left out, with a line in `problems`."""
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        if not os.path.isdir(folder):  # noqa: PTH112  Never raises.
+            raise InputError(f"{folder} is not a folder; name a run folder, or a sweep's")
+        with blaming(folder):
+            inside = list(_walk(folder, _DEPTH))
+        if not inside:
+            raise InputError(f"{folder} holds no run: neither it nor its folders have a run.json")
+        found |= {path.resolve(): path for path in inside}
+    set_ups: list[SetUp] = []
+    for place, path in found.items():
+        try:
+            _add(set_ups, place, path)
+        except InputError as error:
+            problems.append(str(error))
+    if problems and not any(set_up.runs for set_up in set_ups):
+        raise InputError(problems[0])
+    _name_apart(set_ups)
+    return set_ups
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    """Run folders, and set-ups' folders, which may have no run yet."""
+    is_run = (folder / "run.json").is_file()
+    if is_run or (folder / SET_UP_FILE).is_file():
+        yield folder
+    if depth and not is_run:
+        inner = [path for path in folder.glob("[!.]*") if path.is_dir()]
+        for path in sorted(inner, key=_order):
+            yield from _walk(path, depth - 1)
+
+
+def _order(folder: Path) -> tuple[int, str, int]:
+    """A sweep's own order, and else by name, with repeat-10 after repeat-9."""
+    try:
+        position = int(read_json(folder / SET_UP_FILE).get("position", 0))
+    except (TypeError, ValueError):
+        position = 0
+    stem = folder.name.rstrip("0123456789")
+    return position, stem, int(folder.name.removeprefix(stem) or 0)
+
+
+def _add(set_ups: list[SetUp], place: Path, path: Path) -> None:
+    run = RunRecord.read(path) if (path / "run.json").is_file() else None
+    home = place.parent if run else place
+    with blaming(file := home / SET_UP_FILE):
+        name = str(read_json(file)["name"]) if file.is_file() else None
+    if name is None and run:
+        fitting, new = (set_up for set_up in set_ups if set_up.takes(run)), SetUp("")
+    else:
+        fitting, new = (s for s in set_ups if s.folder == home), SetUp(name or "", folder=home)
+    if (set_up := next(fitting, new)) is new:
+        set_ups.append(new)
+    set_up.runs += [run] if run else []
+
+
+def _name_apart(set_ups: list[SetUp]) -> None:
+    for set_up in set_ups:
+        if set_up.folder is None:
+            set_up.name = listing((run.folder.resolve().name for run in set_up.runs), 3)
+    taken = Counter(set_up.name for set_up in set_ups)
+    for set_up in set_ups:
+        if taken[set_up.name] > 1:
+            home = set_up.folder or set_up.runs[0].folder.resolve()
+            set_up.name = f"{home.parent.name}/{set_up.name}"
+
+
+def _unseeded(run: RunRecord) -> dict[str, Any]:
+    return run.settings | {"seed": None}

@@ -1,0 +1,120 @@
+"""Putting the page together."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from importlib.util import find_spec
+from pathlib import Path
+
+import jinja2
+
+from umbel.analysis.report import measures, tables
+from umbel.analysis.report.charts import Chart, pen
+from umbel.analysis.report.clients import ClientHistory
+from umbel.analysis.report.contents import contribution_charts, label_charts, layer_charts
+from umbel.analysis.report.curves import curve_tabs, curves
+from umbel.analysis.report.records import RunRecord, blaming
+from umbel.analysis.report.set_ups import SetUp, find_set_ups
+from umbel.common.errors import InputError, RunError, listing
+from umbel.common.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+_MARK = b'<meta name="generator" content="Umbel">'
+
+
+@dataclass
+class CloseUp:
+    """One run's part of the page."""
+
+    name: str
+    run: RunRecord
+    charts: list[Chart] = field(default_factory=list)
+    history: ClientHistory | None = None
+
+
+def write_report(runs: Iterable[str | os.PathLike[str]], out: str | os.PathLike[str]) -> None:
+    """Draw runs into the HTML file `out`. Each of `runs` is a run folder, or a folder of them."""
+    if isinstance(runs, str | os.PathLike) or not (folders := [Path(run) for run in runs]):
+        raise InputError("runs should be a list of one or more folders")
+    problems: list[str] = []
+    set_ups = find_set_ups(folders, problems)
+    _make_room(out := Path(out))
+    page = _render(listing((path.resolve().name for path in folders), 4), set_ups, problems)
+    for problem in problems:
+        log.warning("Left out of the report: %s", problem)
+    write_atomically(out, page.encode(errors="replace"))
+
+
+def _make_room(out: Path) -> None:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if not out.exists():
+            return
+        if out.is_file():
+            with out.open("rb") as file:
+                if _MARK in file.read(1000):
+                    return
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    raise InputError(
+        f"{out} already exists, and is not one of Umbel's reports; choose another file"
+    )
+
+
+def _render(title: str, set_ups: Sequence[SetUp], problems: list[str]) -> str:
+    begun = [set_up for set_up in set_ups if set_up.runs]
+    differing, shared = tables.settings(begun)
+    spent = {"Privacy spent": measures.EPSILON, "Sparsity": measures.SPARSITY}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.get_template("page.html").render(
+        title=title,
+        written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        set_ups=set_ups,
+        begun=begun,
+        pen=pen,
+        progress=tables.progress,
+        summary=tables.summary(set_ups),
+        differing=differing,
+        shared=shared,
+        scores=curve_tabs(set_ups, measures.SCORES),
+        losses=curve_tabs(set_ups, measures.LOSSES),
+        spent=[c for name, y in spent.items() if (c := curves(set_ups, measures.ROUNDS, y, name))],
+        close_ups=[_close_up(set_up, run, problems) for set_up in begun for run in set_up.runs],
+        problems=problems,
+        plotly=_plotly_script(),
+    )
+
+
+def _close_up(set_up: SetUp, run: RunRecord, problems: list[str]) -> CloseUp:
+    own = run.folder.resolve().name
+    close_up = CloseUp(f"{set_up.name}: {own}" if set_up.folder else str(run.folder), run)
+
+    def client_charts(run: RunRecord) -> list[Chart]:
+        with blaming(run.folder / "clients.csv"):
+            close_up.history = ClientHistory(run)
+            return close_up.history.charts()
+
+    for draw in (label_charts, client_charts, contribution_charts, layer_charts):
+        try:
+            close_up.charts += draw(run)
+        except InputError as error:
+            problems.append(str(error))
+    return close_up
+
+
+def _plotly_script() -> str:
+    """Read from the package's files: importing it would add to the time of every run."""
+    spec = find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise RunError("a report needs the package plotly; install it with: pip install plotly")
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
