@@ -13,7 +13,6 @@ from umbel.common.errors import listing, one_line
 MOST_CLIENTS = 500
 _MOST_COLUMNS, _MOST_REASONS = 120, 20
 _IDLE, _USED, _LEFT_OUT = range(3)
-CLIENT = Measure("cid", "Client", "count")
 
 
 @dataclass
@@ -117,20 +116,22 @@ class ClientHistory:
         }
         layout = {
             "xaxis": axis(measures.ROUNDS, self._rounds) | {"showgrid": False},
-            "yaxis": axis(CLIENT, self._shown / 2) | {"autorange": "reversed", "showgrid": False},
+            "yaxis": client_axis(self._shown) | {"autorange": "reversed"},
         }
         note = "Blue where an update was used, and red where one was left out."
         note += f" A column is {self._stride} rounds." if self._stride > 1 else ""
         return Chart("Round by round", [trace], layout, note + self._limit())
 
     def _axis(self) -> Spec:
-        return axis(CLIENT, self._shown / 2) | {
-            "range": [-0.6, self._shown - 0.4],
-            "showgrid": False,
-        }
+        return client_axis(self._shown) | {"range": [-0.6, self._shown - 0.4]}
 
     def _limit(self) -> str:
         return first_of(self._shown, self._clients)
+
+
+def client_axis(clients: int) -> Spec:
+    each = {"dtick": 1} if clients <= 16 else {}
+    return axis(Measure("cid", "Client", "count")) | {"showgrid": False} | each
 
 
 def first_of(shown: int, clients: int) -> str:

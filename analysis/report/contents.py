@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from umbel.analysis.report import measures
 from umbel.analysis.report.charts import BLUE, RED, Chart, axis, named_axis, pen, plain, short
-from umbel.analysis.report.clients import CLIENT, MOST_CLIENTS, first_of
+from umbel.analysis.report.clients import MOST_CLIENTS, client_axis, first_of
 from umbel.analysis.report.measures import Measure
 from umbel.analysis.report.records import RunRecord, blaming, read_json, read_rows
 
@@ -23,7 +23,7 @@ def label_charts(run: RunRecord) -> list[Chart]:
     with blaming(path := run.folder / "encoding.json"):
         if "classes" not in read_json(path)["target"]:
             note = f"Each range holds a tenth of all rows, from the lowest values up. {note}"
-    across = axis(CLIENT, len(counts) / 2) | {"showgrid": False}
+    across = client_axis(len(counts))
     if len(names) <= 10 and len(counts) <= 40:
         traces = [
             {
@@ -85,7 +85,8 @@ def contribution_charts(run: RunRecord) -> list[Chart]:
             raise ValueError("a value is not finite")
     if not totals:
         return []
-    utility = str(read_json(run.folder / "contributions.json").get("utility", "utility"))
+    with blaming(path := run.folder / "contributions.json"):
+        utility = str(read_json(path).get("options", {}).get("utility", "utility"))
     utility = plain(utility.replace("_", " ").replace("-", " "))
     title = "Fall in loss" if utility == "loss" else f"Gain in {utility}"
     up = axis(Measure("", title, "share" if "accuracy" in utility else "number"))

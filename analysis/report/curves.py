@@ -46,6 +46,7 @@ def curve_tabs(set_ups: Sequence[SetUp], shown: Sequence[Measure]) -> dict[str, 
     timed = [bool(run.last("virtual_time")) for set_up in set_ups for run in set_up.counted]
     axes = [measures.ROUNDS, measures.BYTES]
     axes += [measures.VIRTUAL_TIME] * any(timed) + [measures.TIME] * (not all(timed))
+    shown = measures.telling(shown, set_ups)
     tabs = {y.title: [chart for x in axes if (chart := curves(set_ups, x, y))] for y in shown}
     return {title: charts for title, charts in tabs.items() if charts}
 

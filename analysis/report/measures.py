@@ -1,8 +1,12 @@
 """The columns of metrics.csv that a report shows, with their names and their forms."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.filesize import decimal
+
+from umbel.analysis.report.set_ups import SetUp
 
 
 class Measure(NamedTuple):
@@ -11,7 +15,8 @@ class Measure(NamedTuple):
     # "share", "bytes", "seconds", "count" or "number".
     unit: str = "number"
 
-    def text(self, value: float) -> str:
+    def text(self, value: float, like: float | None = None) -> str:
+        """A spread gets as many decimals as its mean, which is `like`."""
         match self.unit:
             case "share":
                 return f"{value:.2%}"
@@ -21,7 +26,10 @@ class Measure(NamedTuple):
                 return f"{value:,.1f} s"
             case "count":
                 return f"{value:,.1f}".removesuffix(".0")
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+        size = abs(like or value) or 1.0
+        if not 1e-6 < size < 1e12:
+            return f"{value:.3e}"
+        return f"{value:,.{max(3 - math.floor(math.log10(size)), 0)}f}"
 
 
 ROUNDS = Measure("round", "Rounds", "count")
@@ -59,3 +67,14 @@ SUMMARY = (
     *(Measure("bytes_up", "Up", "bytes"), Measure("bytes_down", "Down", "bytes")),
     *(TIME, VIRTUAL_TIME, SPARSITY, EPSILON),
 )
+
+
+def telling(shown: Sequence[Measure], set_ups: Sequence[SetUp]) -> list[Measure]:
+    """Without those that only runs of lone clients have, whose headlines they are."""
+    runs = [run for set_up in set_ups for run in set_up.counted if not run.is_alone]
+    return [
+        measure
+        for measure in shown
+        if not measure.column.startswith(("personal_", "client_"))
+        or any(run.last(measure.column) is not None for run in runs)
+    ]

@@ -14,7 +14,7 @@ const LAYOUT = {
 };
 // Named one by one, as Plotly's own choice has a button that uploads the chart.
 const CONFIG = {
-  responsive: true, displaylogo: false, showSendToCloud: false,
+  responsive: true, displayModeBar: "hover", displaylogo: false, showSendToCloud: false,
   modeBarButtons: [["toImage", "autoScale2d"]],
   toImageButtonOptions: { format: "png", scale: 2 },
 };

@@ -16,7 +16,7 @@ _MOST_LETTERS = 300
 
 class Figure(NamedTuple):
     mean: str
-    # The standard deviation over repeats. Empty if it would show as zero.
+    # The standard deviation over repeats. Empty if it is lost in the mean's rounding.
     spread: str
 
 
@@ -24,7 +24,7 @@ def summary(set_ups: Sequence[SetUp]) -> dict[str, list[Figure | None]]:
     """By column, a figure for each set-up. A column that none has is left out."""
     columns = {
         measure.title: [_figure(set_up, measure) for set_up in set_ups]
-        for measure in measures.SUMMARY
+        for measure in measures.telling(measures.SUMMARY, set_ups)
     }
     return {title: figures for title, figures in columns.items() if any(figures)}
 
@@ -60,9 +60,9 @@ def _figure(set_up: SetUp, measure: Measure) -> Figure | None:
     lasts = (run.last(run.column_for(measure.column)) for run in set_up.counted)
     if not (values := [value for value in lasts if value is not None]):
         return None
-    spread = measure.text(statistics.stdev(values)) if len(values) > 1 else ""
-    is_exact = not set(spread) & set("123456789") or measure.unit == "bytes"
-    return Figure(measure.text(statistics.fmean(values)), "" if is_exact else spread)
+    mean, spread = statistics.mean(values), statistics.stdev(values) if len(values) > 1 else 0.0
+    is_felt = measure.text(mean + spread, mean) != measure.text(mean)
+    return Figure(measure.text(mean), measure.text(spread, mean) if is_felt else "")
 
 
 def _written(value: object) -> str:

@@ -59,9 +59,7 @@ def _make_room(out: Path) -> None:
                     return
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-    raise InputError(
-        f"{out} already exists, and is not one of Umbel's reports; choose another file"
-    )
+    raise InputError(f"{out} exists, and is not one of Umbel's reports; choose another file")
 
 
 def _render(title: str, set_ups: Sequence[SetUp], problems: list[str]) -> str:
