@@ -7,6 +7,7 @@ os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from umbel.common.errors import InputError, RunError

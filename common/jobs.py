@@ -153,6 +153,7 @@ class Briefing:
         # Clients need neither the server's paths nor how it runs.
         hide_paths(table)
         del table["simulation"], table["checkpoint"], table["deployment"]
+        table.pop("logging", None)
         if not table["stop"]:
             del table["stop"]
         if not experiment.counts_steps:

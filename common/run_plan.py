@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 EXPERIMENT_FILE = "experiment.toml"
 # Changing these alters no round that has been trained.
-_MAY_CHANGE = ("rounds", "stop.", "checkpoint.every", "deployment.")
+_MAY_CHANGE = ("rounds", "stop.", "checkpoint.every", "deployment.", "logging.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def plan_run(
         raise InputError(f"{out} holds no run to resume; check --out, or name the experiment file")
     source = saved if resuming and source is None else source
     experiment = load_experiment(source, changes)
+    if experiment.logging and out is not None:
+        experiment.logging.check_installed()
     if resuming:
         before = load_experiment(saved, {})
         # What the experiment leaves to this machine must stay as it was, as it decides the bits.

@@ -21,6 +21,7 @@ from umbel.common.compression_schema import Compression, Pruning
 from umbel.common.data_schema import IMAGE_SETS, Data, Partition
 from umbel.common.durations import to_milestones, to_steps
 from umbel.common.learning_schema import Blending, Diversity, Personalisation, SemiSupervised
+from umbel.common.logging_schema import Logging
 from umbel.common.model_schema import Model
 from umbel.common.own_code import is_code
 from umbel.common.sections import (
@@ -231,6 +232,7 @@ class Experiment(Section):
     simulation: Simulation = empty_table()
     checkpoint: Checkpoint = empty_table()
     deployment: Deployment = empty_table()
+    logging: Logging | None = None
 
     @model_validator(mode="before")
     @classmethod

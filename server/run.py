@@ -257,7 +257,7 @@ class Run:
     def _save(self, folder: RunFolder, row: dict[str, float], done: Round) -> None:
         """The checkpoint comes last: a round counts once it is there, and is redone if not."""
         number = self.rounds_done
-        folder.metrics.append([row])
+        folder.add_metrics(row)
         if done.is_evaluated:
             self._save_model(folder)
         # An empty round may be the start of an outage, after which a resumed run should redo it.

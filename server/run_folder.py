@@ -23,6 +23,7 @@ from umbel.server.coordinator import new_run_id
 from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
 from umbel.server.shelf import Shelf
 from umbel.server.tables import Table
+from umbel.server.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class RunFolder:
         self._checkpoint = path / "checkpoint" / "server.safetensors"
         self._previous = self._checkpoint.with_stem("previous")
         self.shelf = Shelf(path / "checkpoint" / "shelf")
+        self._trackers, self._is_finished = Trackers(), False
         self._lock = FileLock(path / ".lock", thread_local=False)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -99,8 +101,14 @@ class RunFolder:
         versions = {name: importlib.metadata.version(name) for name in packages}
         self._facts |= facts | {"versions": {"python": platform.python_version(), **versions}}
         self.set_status("running")
+        self._trackers.open(experiment, self.path, self._facts["run_id"], self.metrics.rows())
+
+    def add_metrics(self, row: Mapping[str, float]) -> None:
+        self.metrics.append([row])
+        self._trackers.write(row)
 
     def set_status(self, status: str, reason: str = "") -> None:
+        self._is_finished = status == "finished"
         self._facts |= {"status": status, "reason": reason or None}
         write_atomically(self.path / "run.json", f"{json.dumps(self._facts, indent=2)}\n".encode())
 
@@ -124,7 +132,10 @@ class RunFolder:
         self._save_record("sparsity.json", {"layers": layers})
 
     def close(self) -> None:
-        self._lock.release()
+        try:
+            self._trackers.close(self._is_finished)
+        finally:
+            self._lock.release()
 
     def _save_record(self, name: str, record: Mapping[str, object]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **record})

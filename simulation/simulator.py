@@ -68,6 +68,8 @@ def simulate(
     objects = {"model": model, "loss": loss, "data": train_data}
     passed = tuple(name for name, given in objects.items() if given is not None)
     plan = plan_run(source, changes, None if out is None else Path(out), resume, passed)
+    if out is None and plan.experiment.logging and plan.experiment.logging.packages:
+        raise InputError("logging: the logs are kept in the run folder; give out")
     if train_data is None and test_data is not None:
         raise InputError("test_data needs train_data")
     if loss is not None and plan.experiment.train.class_weights:

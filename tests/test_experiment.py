@@ -110,6 +110,7 @@ def test_the_reference_lists_every_key_and_kind():
         "deployment",
         "asynchrony",
         "learning",
+        "reports",
         "split",
     )
     reference = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
