@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import analysis_commands, data_commands, deployment_commands, frame, report_command
+from umbel.cli import (
+    analysis_commands,
+    contribution_commands,
+    data_commands,
+    deployment_commands,
+    frame,
+    report_command,
+)
 from umbel.common.errors import InputError
 
 app = frame.new_app(no_args_is_help=True)
@@ -76,3 +83,4 @@ app.command()(report_command.report)
 app.command()(deployment_commands.certs)
 app.command()(deployment_commands.health)
 app.command()(analysis_commands.diversity)
+app.command()(contribution_commands.contributions)
