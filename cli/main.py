@@ -11,6 +11,7 @@ from umbel.cli import (
     data_commands,
     deployment_commands,
     frame,
+    report_command,
 )
 from umbel.common.errors import InputError
 
@@ -54,6 +55,7 @@ def simulate(
         from umbel.simulation.simulator import run_simulation
 
         run_simulation(plan, device, show=True, workers=workers)
+        report_command.leave_report(plan.out)
 
 
 def _simulate_flower_app(
@@ -77,6 +79,7 @@ def _simulate_flower_app(
 app.command(cls=data_commands.InitCommand)(data_commands.init)
 app.command()(data_commands.partition)
 app.command()(data_commands.predict)
+app.command()(report_command.report)
 app.command()(deployment_commands.certs)
 app.command()(deployment_commands.health)
 app.command()(analysis_commands.diversity)
