@@ -3,7 +3,6 @@
 python benchmarks/asynchrony.py [methods] [selection] [lattice] [thousand] [pace]
 """
 
-import argparse
 import gc
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from typing import Any
 import pandas as pd
 import torch
 from harness.kills import command
+from harness.parts import run_parts
 from harness.processes import Child, free_port, wait
 from harness.table import markdown, verdict
 
@@ -167,15 +167,8 @@ def pace() -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (methods, selection, lattice, pace, thousand)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"no part {unknown.pop()!r}; choose from {', '.join(parts)}")
     torch.set_num_threads(1)
-    for name in chosen:
-        print(parts[name](), flush=True)
+    run_parts(__doc__, methods, selection, lattice, pace, thousand)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python benchmarks/learning.py [semi] [personal] [blending] [augmentation]
 """
 
-import argparse
 import logging
 import sys
 import timeit
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from harness.parts import run_parts
 from harness.table import markdown, verdict
 
 from umbel.common.training.semi_supervised import Views
@@ -57,7 +57,8 @@ def personal() -> str:
     set_ups = {
         "Per-FedAvg, first order": finals("per-fedavg"),
         "Per-FedAvg, Hessian-free": finals("per-fedavg", {method: "hessian-free"}),
-        "FedAvg": finals("per-fedavg", {method: "none", "train.lr": 0.1}),
+        "FedAvg, rate 0.1": finals("per-fedavg", {method: "none", "train.lr": 0.1}),
+        "FedAvg, rate 0.03": finals("per-fedavg", {method: "none", "train.lr": 0.03}),
         "Each client alone": finals("per-fedavg", {method: "none", "train.lr": 0.1} | alone),
     }
     rows = [
@@ -99,16 +100,9 @@ def augmentation() -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (augmentation, personal, blending, semi)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"no part {unknown.pop()!r}; choose from {', '.join(parts)}")
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    for name in chosen:
-        print(parts[name](), flush=True)
+    run_parts(__doc__, augmentation, personal, blending, semi)
 
 
 if __name__ == "__main__":

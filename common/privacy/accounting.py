@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from umbel.common.errors import InputError
 from umbel.common.privacy_schema import Accountant, Privacy
 
@@ -37,11 +40,11 @@ def epsilon_of(history: History, delta: float, accountant: Accountant) -> float:
         return 0.0
     if any(each.noise < _LEAST_NOISE for each in history):
         return math.inf
-    loose = _ask_opacus(history, delta, "rdp")
+    loose = _by_rdp(history, delta)
     if accountant == "rdp" or loose > _PRV_MOST_EPSILON or len(history) > _PRV_MOST_KINDS:
         return loose
     try:
-        return _ask_opacus(history, delta, "prv")
+        return _by_prv(history, delta)
     except (RuntimeError, ValueError):
         # Its grid cannot resolve a very small delta.
         return loose
@@ -82,12 +85,27 @@ def _least_noise(
     return noise
 
 
-def _ask_opacus(history: History, delta: float, name: Accountant) -> float:
-    from umbel.common.privacy.library import create_accountant
+@lru_cache(maxsize=4096)
+def _renyi_curve(noise: float, rate: float) -> NDArray[np.float64]:
+    """One step's. Kept, as it is slow to compute, and steps only multiply it."""
+    from umbel.common.privacy.library import ORDERS, rdp
 
-    accountant = create_accountant(name)
+    return np.asarray(rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=ORDERS))
+
+
+def _by_rdp(history: History, delta: float) -> float:
+    from umbel.common.privacy.library import ORDERS, rdp
+
+    curve = sum(_renyi_curve(each.noise, each.rate) * each.steps for each in history)
+    # Opacus warns when other orders might give a tighter bound.
+    with warnings.catch_warnings(action="ignore"):
+        return max(float(rdp.get_privacy_spent(orders=ORDERS, rdp=curve, delta=delta)[0]), 0.0)
+
+
+def _by_prv(history: History, delta: float) -> float:
+    from umbel.common.privacy.library import PRVAccountant
+
+    accountant = PRVAccountant()
     accountant.history = list(history)
-    with warnings.catch_warnings():
-        # They say that other orders might give a tighter bound, or that log(1 - rate) is -inf.
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         return max(float(accountant.get_epsilon(delta)), 0.0)

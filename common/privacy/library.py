@@ -6,11 +6,14 @@ _root = logging.getLogger()
 _before = list(_root.handlers), _root.level
 
 from opacus import GradSampleModule  # noqa: E402
-from opacus.accountants import create_accountant  # noqa: E402
+from opacus.accountants import PRVAccountant, RDPAccountant  # noqa: E402
+from opacus.accountants.analysis import rdp  # noqa: E402
 from opacus.validators import ModuleValidator  # noqa: E402
 
 # Importing Opacus sets up the root logger, which is the application's business.
 _root.handlers[:] = _before[0]
 _root.setLevel(_before[1])
 
-__all__ = ["GradSampleModule", "ModuleValidator", "create_accountant"]
+ORDERS = RDPAccountant.DEFAULT_ALPHAS
+
+__all__ = ["ORDERS", "GradSampleModule", "ModuleValidator", "PRVAccountant", "rdp"]

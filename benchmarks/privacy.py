@@ -1,0 +1,117 @@
+"""Accuracy under differential privacy, and the cost of a private step against plain Opacus.
+
+python benchmarks/privacy.py [step] [recipe] [examples]
+"""
+
+import logging
+import statistics
+import time
+import warnings
+from pathlib import Path
+
+import pandas as pd
+import torch
+from harness.parts import run_parts
+from harness.table import markdown, verdict
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from umbel.common.data.loading import load_data
+from umbel.common.devices import CPU
+from umbel.common.experiment import load_experiment
+from umbel.common.models import build_model, find_factory
+from umbel.common.problem import Problem
+from umbel.common.training.job import Download
+from umbel.common.training.planning import plan_job
+from umbel.common.training.trainer import Trainer
+from umbel.simulation import simulate
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def finals(example: str, seeds: int) -> pd.DataFrame:
+    file, changes = EXAMPLES / f"{example}.toml", {"simulation.threads": 1}
+    runs = (simulate(file, changes=changes | {"seed": seed}) for seed in range(seeds))
+    return pd.DataFrame([run.metrics.iloc[-1] for run in runs])
+
+
+def row(label: str, found: pd.DataFrame) -> list[str]:
+    each = ", ".join(f"{100 * accuracy:.1f}" for accuracy in found.test_accuracy)
+    return [label, f"{found.test_accuracy.mean():.1%} ({each})", f"{found.epsilon.max():.4f}"]
+
+
+def recipe() -> str:
+    from opacus.accountants import RDPAccountant
+
+    theirs = RDPAccountant()
+    for _ in range(15 * 250):
+        theirs.step(noise_multiplier=1.3, sample_rate=1 / 250)
+    note = f"Opacus' accountant gives {theirs.get_epsilon(1e-5):.4f} for these steps."
+    rows = [row("private-opacus", finals("private-opacus", 3))]
+    return markdown("Opacus' recipe", ["Example", "Test accuracy", "Epsilon"], rows, note)
+
+
+def examples() -> str:
+    rows = [row(name, finals(name, 3)) for name in ("private", "private-clients")]
+    return markdown("Whole-run budgets", ["Example", "Test accuracy", "Epsilon"], rows, "")
+
+
+def step_ms(model_name: str, batch_size: int) -> tuple[float, float]:
+    """Umbel's and Opacus' step, sampling included, in turns of one epoch over 6,000 examples."""
+    from opacus import PrivacyEngine
+
+    changes = {"model.name": model_name, "train.batch_size": batch_size}
+    changes |= {"data.train_examples": 6000, "train.lr": 0.01}
+    experiment = load_experiment(EXAMPLES / "private-opacus.toml", changes)
+    problem = Problem.of(experiment, data := load_data(experiment.data, Path()), Path())
+    ours, theirs = (
+        build_model(find_factory(experiment.model, Path()), experiment, data) for _ in range(2)
+    )
+    share, trainer = problem.training_share(0), Trainer(experiment, problem.task, ours, [CPU])
+    start = Download(problem.layout(ours).snapshot(ours.state_dict()), None, False, {})
+    # Opacus gets its inputs standardised already, and its fast generator, which is not secret.
+    ready = TensorDataset(*share.batch(torch.arange(len(share)), CPU, torch.float32))
+    theirs, optimizer, loader = PrivacyEngine().make_private(
+        module=theirs,
+        optimizer=torch.optim.SGD(theirs.parameters(), lr=0.01),
+        data_loader=DataLoader(ready, batch_size),
+        noise_multiplier=1.3,
+        max_grad_norm=1.5,
+    )
+
+    def umbel_epoch() -> None:
+        trainer.train(plan_job(problem, 0, {"server-round": 1}, start, False), share)
+
+    def opacus_epoch() -> None:
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            functional.cross_entropy(theirs(inputs), labels).backward()
+            optimizer.step()
+
+    times = {umbel_epoch: [], opacus_epoch: []}
+    for _ in range(4):
+        for epoch, taken in times.items():
+            began = time.perf_counter()
+            epoch()
+            taken.append((time.perf_counter() - began) / len(loader) * 1e3)
+    return tuple(statistics.median(taken[1:]) for taken in times.values())
+
+
+def step() -> str:
+    rows = []
+    for name, size in (("cnn-opacus", 240), ("lenet5", 64), ("mlp", 64)):
+        ours, theirs = step_ms(name, size)
+        ratio = f"{ours / theirs:.2f} ({verdict('at most 1.3', ours / theirs <= 1.3)})"
+        rows.append([f"{name}, batch {size}", f"{ours:.1f}", f"{theirs:.1f}", ratio])
+    return markdown("A private step", ["Model", "Umbel, ms", "Opacus, ms", "Ratio"], rows, "")
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    run_parts(__doc__, step, recipe, examples)
+
+
+if __name__ == "__main__":
+    main()

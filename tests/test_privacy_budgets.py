@@ -1,0 +1,197 @@
+"""Ledgers and ceilings, and what leaves a private client."""
+
+import json
+import shutil
+import signal
+
+import pytest
+from helpers import experiment, experiment_file, rows, run_small, run_wrapped
+from processes import wait_until
+from test_own_data import patients, save
+
+from umbel.client.permissions import Permissions
+from umbel.common import InputError, jobs
+from umbel.common.privacy.accounting import Spending
+from umbel.common.privacy.ledger import Ledger
+
+BUDGET = {"privacy.epsilon": 8.0, "privacy.accountant": "rdp"}
+STEPS_A_JOB = 5
+
+
+def steps_in(path):
+    return sum(each["steps"] for each in json.loads(path.read_text())["spent"])
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        {"strategy.name": "fedavg", "strategy.clients_per_round": 2},
+        {"strategy.name": "fedbuff", "strategy.buffer": 2},
+        {"strategy.name": "fedasync"},
+        {"strategy.name": "port", "strategy.buffer": 3},
+        {"strategy.name": "quafl", "strategy.clients_per_round": 2},
+    ],
+)
+def test_clients_stop_at_their_limit_and_the_run_ends_well(strategy, tmp_path, caplog):
+    changes = BUDGET | strategy | {"rounds": 50, "privacy.jobs": 3, "evaluation.every": 50}
+    metrics = run_small(changes, out=tmp_path).metrics
+    spent = [steps_in(path) for path in tmp_path.glob("checkpoint/clients/*/*/privacy.json")]
+    assert len(spent) == 3
+    assert all(2 * STEPS_A_JOB < steps <= 3 * STEPS_A_JOB for steps in spent)
+    assert len(metrics) < 50
+    assert 7 < metrics.epsilon.iloc[-1] <= 8
+    assert metrics.test_accuracy.iloc[-1] > 0
+    assert "its privacy budget is spent" in caplog.text
+    assert (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("unit", ["example", "client"])
+def test_more_rounds_buy_no_more_privacy(unit, tmp_path):
+    from umbel.simulation import simulate
+
+    before = run_small(BUDGET | {"privacy.unit": unit}, out=tmp_path)
+    after = simulate(changes={"rounds": 9}, out=tmp_path, resume=True)
+    assert after.metrics.clients_used.sum() == before.metrics.clients_used.sum() == 9
+    assert after.metrics.epsilon.max() == pytest.approx(before.metrics.epsilon.max())
+    assert after.model.fc1.weight.equal(before.model.fc1.weight)
+
+
+def test_a_job_that_is_sent_twice_is_paid_for_twice(tmp_path):
+    def twice(app, message, context):
+        if message.content[jobs.CONFIG][jobs.ROUND] == 1:
+            app(message, context)
+        return app(message, context)
+
+    run_wrapped(BUDGET, twice, out=tmp_path)
+    metrics = rows(tmp_path / "metrics.csv")
+    assert len(metrics) == 2
+    assert 7.9 < float(metrics[-1]["epsilon"]) <= 8
+
+
+def test_a_client_whose_ledger_is_lost_trains_no_more(tmp_path):
+    def forgetful(app, message, context):
+        if context.node_id == 1 and message.content[jobs.CONFIG][jobs.ROUND] == 2:
+            for folder in (tmp_path / "state").glob("*/client-1"):
+                shutil.rmtree(folder)
+        return app(message, context)
+
+    run_wrapped(BUDGET, forgetful, out=tmp_path / "run", state=tmp_path / "state")
+    reasons = [row["reason"] for row in rows(tmp_path / "run/clients.csv") if row["cid"] == "1"]
+    assert reasons == ["", "it declined: its privacy ledger for this run is lost"]
+
+
+@pytest.mark.parametrize("reveal", [[], ["loss"]])
+def test_only_what_was_asked_for_leaves(reveal):
+    told = set()
+
+    def listen(app, message, context):
+        message.content[jobs.CONFIG][jobs.SEND_GRADIENT] = True
+        reply = app(message, context)
+        told.update(reply.content, reply.content[jobs.METRICS])
+        return reply
+
+    run_wrapped(BUDGET | {"privacy.reveal": reveal, "rounds": 1}, listen)
+    expected = {"arrays", "metrics", "umbel", "num-examples", "epsilon"}
+    assert told == expected | {"train_loss" for _ in reveal}
+
+
+def test_an_errors_text_stays_with_the_client(tmp_path):
+    def loss(outputs, labels):
+        if len(labels) > 3 and outputs.requires_grad:
+            raise ValueError(f"a secret: {labels}")
+        return outputs.mean()
+
+    with pytest.raises(RuntimeError, match="own output says why") as caught:
+        run_small(BUDGET, loss=loss, out=tmp_path)
+    assert "secret" not in str(caught.value) + (tmp_path / "clients.csv").read_text()
+
+
+def test_a_ledger_adds_up_refuses_and_is_never_reset(tmp_path):
+    ledger, job = Ledger.of_site(tmp_path / "ledger.json", 1.0, 1e-5), Spending(2.0, 0.05, 50)
+    assert ledger.charge(job)
+    once = ledger.epsilon
+    assert not Ledger.of_site(ledger.path, 1.0, 1e-5).charge(Spending(2.0, 0.05, 500))
+    assert ledger.charge(Spending(4.0, 0.05, 50))
+    assert once < ledger.epsilon <= 1
+    ledger.path.write_text('{"format_version": 1, "spent": [{"noise": 2, "rate": 1, "steps": -5}]}')
+    with pytest.raises(InputError, match="damaged; restore it"):
+        ledger.charge(job)
+
+
+@pytest.mark.parametrize(
+    ("own", "has_ceiling", "wanted", "words"),
+    [
+        (None, True, {}, "trains only under"),
+        (None, True, {"privacy.unit": "client"}, "trains only under"),
+        (None, True, BUDGET | {"privacy.reveal": ["loss"]}, "reveal its loss"),
+        (None, False, BUDGET | {"privacy.repeatable": True}, "umbel simulate alone"),
+        (BUDGET, False, {}, "privacy.unit = None"),
+        (BUDGET, False, {"privacy.epsilon": 9.0}, "privacy.epsilon = 9.0"),
+    ],
+)
+def test_a_server_cannot_loosen_what_a_site_has_set(own, has_ceiling, wanted, words):
+    permissions = Permissions(own and experiment(own), "--experiment", has_ceiling)
+    permissions.check_privacy(experiment(BUDGET | {"rounds": 7}))
+    with pytest.raises(InputError, match=words):
+        permissions.check_privacy(experiment(wanted))
+
+
+def test_the_ledger_survives_sigkill_on_both_sides(launch, tmp_path):
+    changes = BUDGET | {"partition.clients": 1, "rounds": 12, "checkpoint.every": 100}
+    changes |= {"data.train_examples": 80}
+    changes |= {"timing.speeds": "steps", "timing.step_s": 0.02, "timing.rehearse": 1.0}
+    file, out = experiment_file(tmp_path, changes), tmp_path / "run"
+    server, client = launch.server(file, "--out", out), launch.client(0)
+    server.wait_for("round 3/")
+    for process in (server, client):
+        process.send(signal.SIGKILL)
+        process.wait()
+    (ledger,) = tmp_path.glob("state/**/privacy.json")
+    lost = steps_in(ledger) // STEPS_A_JOB
+    assert lost >= 3
+    server, client = launch.server(file, "--out", out, "--resume"), launch.client(0)
+    assert "budget is spent" in server.succeeds().output
+    client.succeeds()
+    assert steps_in(ledger) == 12 * STEPS_A_JOB
+    metrics = rows(out / "metrics.csv")
+    assert len(metrics) == 12 - lost
+    assert 7.9 < float(metrics[-1]["epsilon"]) <= 8
+
+
+def test_a_sites_ceiling_outlasts_runs_and_state_folders(launch, tmp_path):
+    save(patients(), data := tmp_path / "site.csv")
+    (file := tmp_path / "site.toml").write_text(
+        f"""
+        rounds = 3
+        partition.clients = 1
+        privacy = {{noise = 2.0, reveal = ["statistics"]}}
+        data = {{label = "outcome", test = "{data.name}"}}
+        """
+    )
+
+    def run(name):
+        server = launch.server(file, "--out", tmp_path / name)
+        own = ("--data", data, "--experiment", file, "--state", tmp_path / f"state-{name}")
+        client = launch.client(0, *own, "--max-epsilon", 1.65)
+        wait_until(lambda: "Finished" in server.output or "Error" in server.output)
+        client.wait()
+        return server
+
+    assert "The run ends" not in run("first").succeeds().output
+    assert "ceiling on epsilon is reached" in run("second").succeeds().output
+    assert len(rows(tmp_path / "second/metrics.csv")) < 3
+    assert (third := run("third")).wait() == 1
+    assert "ceiling on epsilon is reached" in third.output
+    assert 1.3 < Ledger.of_site(tmp_path / "site.csv.privacy.json", 1, 1e-5).epsilon <= 1.65
+
+
+def test_a_site_keeps_its_statistics_even_if_the_server_names_one_source(launch, tmp_path):
+    save(patients(), data := tmp_path / "site.csv")
+    changes = ("--set", "privacy.epsilon=1", "--set", "partition.clients=1")
+    server = launch.server("--set", f"data.source={data}", "--set", "data.label=outcome", *changes)
+    launch.client(0, "--data", data).refuses("statistics")
+    assert server.wait() == 2
+
+
+def test_a_server_refuses_repeatable_noise(launch):
+    launch.server("--set", "privacy.repeatable=true").refuses("umbel simulate alone")
