@@ -112,6 +112,7 @@ def test_the_reference_lists_every_key_and_kind():
         "learning",
         "reports",
         "split",
+        "privacy",
     )
     reference = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
 

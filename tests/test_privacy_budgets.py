@@ -172,7 +172,7 @@ def test_a_sites_ceiling_outlasts_runs_and_state_folders(launch, tmp_path):
     def run(name):
         server = launch.server(file, "--out", tmp_path / name)
         own = ("--data", data, "--experiment", file, "--state", tmp_path / f"state-{name}")
-        client = launch.client(0, *own, "--max-epsilon", 1.65)
+        client = launch.client(0, *own, "--max-epsilon", 1.4)
         wait_until(lambda: "Finished" in server.output or "Error" in server.output)
         client.wait()
         return server
@@ -182,7 +182,7 @@ def test_a_sites_ceiling_outlasts_runs_and_state_folders(launch, tmp_path):
     assert len(rows(tmp_path / "second/metrics.csv")) < 3
     assert (third := run("third")).wait() == 1
     assert "ceiling on epsilon is reached" in third.output
-    assert 1.3 < Ledger.of_site(tmp_path / "site.csv.privacy.json", 1, 1e-5).epsilon <= 1.65
+    assert 1.2 < Ledger.of_site(tmp_path / "site.csv.privacy.json", 1, 1e-5).epsilon <= 1.4
 
 
 def test_a_site_keeps_its_statistics_even_if_the_server_names_one_source(launch, tmp_path):
