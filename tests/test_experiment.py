@@ -110,7 +110,9 @@ def test_the_reference_lists_every_key_and_kind():
         "deployment",
         "asynchrony",
         "learning",
+        "reports",
         "split",
+        "privacy",
     )
     reference = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
 
