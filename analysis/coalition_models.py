@@ -21,9 +21,9 @@ from umbel.server.aggregation import Mean, Update
 # In values: all coalitions' weights, and the first layer's outputs that are kept.
 _MOST_WEIGHTS, _MOST_KEPT = 2**25, 2**26
 # The first layer's outputs in one piece: as many as suit a cache, and as many as memory allows.
-_CACHED_PIECE, _LARGEST_PIECE = 2**19, 2**24
+_CACHED_PIECE, _LARGEST_PIECE = 2**20, 2**24
 # With fewer coalitions, mixing waits for memory. With fewer rows, calling a layer is the cost.
-_BLOCK, _FEWEST_ROWS = 8, 128
+_BLOCK, _FEWEST_ROWS = 16, 128
 
 
 class CoalitionModels:
@@ -60,9 +60,11 @@ class CoalitionModels:
         Rows that no coalition of a piece has `needed` are left out.
         """
         at_once = max(_MOST_WEIGHTS // self._weights.shape[1], 1)
+        # The fewer coalitions in a piece, the more rows none of them needs.
+        size = self._block if needed is None else max(self._block // 2, 1)
         for offset in range(0, len(coalitions), at_once):
             end = min(offset + at_once, len(coalitions))
-            blocks = [slice(n, min(n + self._block, end)) for n in range(offset, end, self._block)]
+            blocks = [slice(n, min(n + size, end)) for n in range(offset, end, size)]
             means = [self._means(coalitions[block]) for block in blocks]
             for first in range(0, len(self._examples), self._rows):
                 rows = torch.arange(first, min(first + self._rows, len(self._examples)))

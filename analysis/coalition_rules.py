@@ -18,6 +18,8 @@ def why_no_contributions(experiment: Experiment) -> str | None:
         return "under sub-fedavg each keeps a network of its own, and no mean is the result"
     if experiment.personalisation and experiment.personalisation.local:
         return "with personalisation.local, only they hold a whole model"
+    if experiment.privacy_of("client"):
+        return "client-level privacy is there to hide what each of them added"
     if semi and semi.labels == "server":
         return 'with semi_supervised.labels = "server", the gain is the server\'s work too'
     return None

@@ -39,6 +39,10 @@ def describe(run: Path, valuation: Valuation) -> str:
     lines = [f"Each client's contribution ({unit}, on {valuation.test_examples:,} test rows):"]
     lines += ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
     lines.append("")
+    if not is_loss and max(abs(total.value) for total in totals) > 1:
+        lines.append(
+            "Values can pass 100 points, as clients that pull apart gain and lose in every round."
+        )
     if sampled:
         lines.append(
             f"{sampled} of {len(rounds)} rounds were sampled, with {options.permutations:,} orders "

@@ -88,8 +88,10 @@ class Stages:
         weight, bias = tensors[f"{prefix}weight"].flatten(0, 1), tensors.get(f"{prefix}bias")
         bias = None if bias is None else bias.flatten()
         if isinstance(first, nn.Conv2d):
-            geometry = first.stride, first.padding, first.dilation
-            outputs, axis = functional.conv2d(inputs, weight, bias, *geometry), 1
+            outputs = functional.conv2d(
+                inputs, weight, bias, first.stride, first.padding, first.dilation
+            )
+            axis = 1
         else:
             outputs, axis = functional.linear(inputs, weight, bias), inputs.ndim - 1
         by_client = torch.unflatten(outputs, axis, (len(weights), -1)).movedim(axis, 0)
@@ -140,10 +142,13 @@ def _all_together(layer: nn.Module, values: Tensor, _: Tensors) -> Tensor:
 
 
 def _products(weight: str, bias: str, values: Tensor, tensors: Tensors) -> Tensor:
-    outputs = torch.bmm(values.flatten(1, -2), tensors[weight].mT)
+    rows, weights = values.flatten(1, -2), tensors[weight]
+    # A product with short rows takes three times as long as its transpose.
+    is_narrow = weights.shape[1] < 32
+    outputs = torch.bmm(weights, rows.mT).mT if is_narrow else torch.bmm(rows, weights.mT)
     if bias in tensors:
         outputs += tensors[bias][:, None]
-    return outputs.view(*values.shape[:-1], -1)
+    return outputs.contiguous().view(*values.shape[:-1], -1)
 
 
 def _each_in_turn(layer: nn.Module, entries: Tensors, values: Tensor, tensors: Tensors) -> Tensor:

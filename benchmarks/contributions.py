@@ -2,9 +2,10 @@
 
     python benchmarks/contributions.py [--model cnn-square] [--rounds 10] [--usage 1] [--run DIR]
 
-Both ways use one thread, and are timed by the process's CPU time. The plain way is given every
-ordinary advantage: inputs that are ready in memory, one reused module, inference mode, the
-allocator's settings, and the fastest of several batch sizes.
+Both ways use one thread, are timed by the process's CPU time, and take turns by the round, so that
+other work on the machine slows both alike. The plain way is given every ordinary advantage: inputs
+that are ready in memory, one reused module, inference mode, the allocator's settings, and the
+fastest of several batch sizes.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from umbel.server.kept_rounds import KeptRound
 from umbel.simulation import simulate
 from umbel.simulation.allocator import keep_freed_memory
 
+CLIENTS = 8
 BATCH_SIZES = (64, 125, 250, 500, 1000, 2500, 10_000)
 
 
@@ -33,7 +35,7 @@ def train(folder: Path, model: str, rounds: int) -> None:
     experiment = {
         "rounds": rounds,
         "data": {"source": "mnist"},
-        "partition": {"clients": 8, "scheme": "dirichlet", "alpha": 0.5},
+        "partition": {"clients": CLIENTS, "scheme": "dirichlet", "alpha": 0.5},
         "model": {"name": model},
         "train": {"steps": 100, "batch_size": 64, "optimizer": "adam", "lr": 1e-3},
         "checkpoint": {"keep_rounds": 1},
@@ -41,45 +43,54 @@ def train(folder: Path, model: str, rounds: int) -> None:
     simulate(experiment, out=folder, resume=True, device="cpu")
 
 
-@torch.inference_mode()
-def in_turn(folder: Path, usage: float) -> tuple[np.ndarray, float]:
-    """Each client's total, and the seconds taken once the data is ready."""
-    run = TrainedRun.load(folder, {})
-    model, examples = run.model.eval(), Utility.of_run(folder, run, Contributions(usage=usage))
-    rows = torch.arange(len(examples.examples))
-    inputs, labels = examples.examples.batch(rows, *placement(model))
+class InTurn:
+    """The plain way. Its seconds do not include reading the data."""
 
-    def accuracy(size: int) -> float:
-        guesses = torch.cat([model(batch).argmax(1) for batch in inputs.split(size)])
-        return int((guesses == labels).sum()) / len(labels)
+    def __init__(self, folder: Path, usage: float) -> None:
+        run = TrainedRun.load(folder, {})
+        self._model, self._layout = run.model.eval(), run.layout
+        examples = Utility.of_run(folder, run, Contributions(usage=usage)).examples
+        rows = torch.arange(len(examples))
+        self._inputs, self._labels = examples.batch(rows, *placement(run.model))
+        self._left = {kept.number: kept for kept in KeptRound.all_in(folder, run.layout)}
+        trials = [(self._seconds_at(size), size) for size in BATCH_SIZES * 3]
+        self._batch_size = min(trials)[1]
+        self.totals, self.seconds = np.zeros(CLIENTS), 0.0
 
-    def seconds_at(size: int) -> float:
+    def value_round(self, number: int) -> None:
+        if (kept := self._left.pop(number, None)) is None:
+            return
         began = time.process_time()
-        accuracy(size)
-        return time.process_time() - began
-
-    size = min(BATCH_SIZES, key=lambda size: min(seconds_at(size) for _ in range(3)))
-    totals, began = np.zeros(8), time.process_time()
-    for kept in KeptRound.all_in(folder, run.layout):
-        states = [run.layout.tensors(kept.load(member.model)) for member in kept.participants]
+        states = [self._layout.tensors(kept.load(member.model)) for member in kept.participants]
         counts = [member.examples for member in kept.participants]
-        model.load_state_dict(run.layout.tensors(kept.load("start")))
-        table = [accuracy(size)]
-        for coalition in range(1, 2**8):
-            members = [n for n in range(8) if coalition >> n & 1]
+        self._model.load_state_dict(self._layout.tensors(kept.load("start")))
+        table = [self._accuracy(self._batch_size)]
+        for coalition in range(1, 2**CLIENTS):
+            members = [n for n in range(CLIENTS) if coalition >> n & 1]
             whole = sum(counts[n] for n in members)
             mean = {k: sum(states[n][k] * (counts[n] / whole) for n in members) for k in states[0]}
-            model.load_state_dict(mean)
-            table.append(accuracy(size))
-        totals += shapley.exact(lambda _, table=table: table, 8)
-    return totals, time.process_time() - began
+            self._model.load_state_dict(mean)
+            table.append(self._accuracy(self._batch_size))
+        self.totals += shapley.exact(lambda _: table, CLIENTS)
+        self.seconds += time.process_time() - began
+
+    @torch.inference_mode()
+    def _accuracy(self, size: int) -> float:
+        guesses = torch.cat([self._model(batch).argmax(1) for batch in self._inputs.split(size)])
+        return int((guesses == self._labels).sum()) / len(guesses)
+
+    def _seconds_at(self, size: int) -> float:
+        began = time.process_time()
+        self._accuracy(size)
+        return time.process_time() - began
 
 
-def batched(folder: Path, options: Contributions) -> tuple[np.ndarray, float]:
-    """The seconds include reading the data."""
-    began = time.process_time()
-    totals = value_clients(folder, options, "cpu").totals
-    return np.array([total.value for total in totals]), time.process_time() - began
+def batched(folder: Path, options: Contributions, plain: InTurn) -> tuple[np.ndarray, float]:
+    """Each client's total, and the seconds with reading the data."""
+    began = time.process_time() - plain.seconds
+    found = value_clients(folder, options, "cpu", progress=lambda n, _: plain.value_round(n))
+    seconds = time.process_time() - plain.seconds - began
+    return np.array([total.value for total in found.totals]), seconds
 
 
 def main() -> None:
@@ -94,12 +105,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, usage = arguments.run or Path(scratch), arguments.usage
         train(folder, arguments.model, arguments.rounds)
-        found = {
-            "Each coalition in turn": in_turn(folder, usage),
-            "`umbel contributions`": batched(folder, Contributions(usage=usage)),
-            "with `--skip 1`": batched(folder, Contributions(usage=usage, skip=1)),
-        }
-    (truth, plain), (_, fast), _ = found.values()
+        in_turn = InTurn(folder, usage)
+        in_full = batched(folder, Contributions(usage=usage), in_turn)
+        skipping = batched(folder, Contributions(usage=usage, skip=1), in_turn)
+    truth, plain, fast = in_turn.totals, in_turn.seconds, in_full[1]
+    found = {
+        "Each coalition in turn": (truth, plain),
+        "`umbel contributions`": in_full,
+        "with `--skip 1`": skipping,
+    }
     rows = [
         [way, f"{spent:.1f}", f"{plain / spent:.2f}", f"{np.linalg.norm(values - truth):.1e}"]
         for way, (values, spent) in found.items()

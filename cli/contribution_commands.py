@@ -1,11 +1,15 @@
 """`umbel contributions`."""
 
+import logging
 from typing import Annotated
 
 import typer
 
 from umbel.cli import frame
 from umbel.cli.analysis_commands import Run
+from umbel.cli.report_command import leave_report
+
+log = logging.getLogger(__name__)
 
 
 def contributions(
@@ -63,4 +67,5 @@ def contributions(
         with showing_progress() as progress:
             valuation = value_clients(run, options, device, changes=table, progress=progress)
         write_contributions(run, valuation)
-        print(describe(run, valuation))
+        log.info("%s", describe(run, valuation))
+        leave_report(run)

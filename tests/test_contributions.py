@@ -272,6 +272,8 @@ def test_what_the_server_adds_to_the_mean_is_shared_equally(tmp_path, changes, c
         (KEPT | {"pruning.method": "sub-fedavg", "train.epochs": 2}, "a network of its own"),
         (KEPT | {"personalisation.local": ["head"]}, "only they hold a whole model"),
         (KEPT | {"semi_supervised.labelled": 20, "train.steps": 1}, "the server's work too"),
+        (KEPT | {"privacy": {"unit": "client", "noise": 0.1}}, "hide what each of them added"),
+        ({"strategy": {"name": "split", "cut": "relu1"}}, "none of them trains a whole model"),
     ],
 )
 def test_a_run_that_cannot_be_valued_is_told_why(tmp_path, changes, message):
@@ -309,6 +311,7 @@ def test_the_command_writes_both_files_and_refuses_bad_options(launch, partial_r
     assert (summary["format_version"], summary["options"]["usage"]) == (1, 0.5)
     assert 0 <= len(built_in().test()) / 2 - summary["test_examples"] <= 3
     assert f"{100 * expected.gain:+.2f}" in output
+    assert "Gain in balanced accuracy" in (partial_run / "report.html").read_text()
 
     command("--utility", "loss", "--skip", 1).refuses("skip: counts rows as correct")
     command("--usage", 0.001).refuses("leaves no test row")
