@@ -12,6 +12,7 @@ from umbel.cli import (
     deployment_commands,
     frame,
     report_command,
+    sweep_command,
 )
 from umbel.common.errors import InputError
 
@@ -77,6 +78,7 @@ def _simulate_flower_app(
 
 
 app.command(cls=data_commands.InitCommand)(data_commands.init)
+app.command()(sweep_command.sweep)
 app.command()(data_commands.partition)
 app.command()(data_commands.predict)
 app.command()(report_command.report)

@@ -33,9 +33,10 @@ def problems(experiment: "Experiment") -> Problems:
 
 def _data(experiment: "Experiment") -> Problems:
     data, clients = experiment.data, experiment.partition.clients
-    if data.source == SITES and isinstance(experiment.strategy, Sequential):
-        yield "strategy.name", "sequential needs all rows in one data.source"
-    if data.sites is not None and len(data.sites) != clients:
+    is_pooled = isinstance(experiment.strategy, Sequential)
+    if data.source == SITES and is_pooled and not data.sites:
+        yield "strategy.name", "sequential needs all rows here, in data.source or data.sites"
+    if data.sites is not None and len(data.sites) != clients and not is_pooled:
         yield "partition.clients", f"is {clients}, but data.sites lists {len(data.sites)} files"
     if data.source == SITES and not isinstance(experiment.partition, IidPartition):
         yield "partition.scheme", "needs one data.source; sites keep their own rows"

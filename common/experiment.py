@@ -24,13 +24,18 @@ def load_experiment(source: Path | Mapping[str, Any] | None, changes: Table) -> 
         anchor_paths(table, source.parent)
     else:
         table, origin = copy.deepcopy(dict(source or {})), "experiment"
+    if changes:
+        origin = f"{origin} with --set" if isinstance(source, Path) else "--set"
+    return experiment_of(table, changes, origin)
+
+
+def experiment_of(table: Table, changes: Table, origin: str) -> Experiment:
+    """Uses up the table. Paths that are still relative are taken from the working folder."""
     apply_changes(table, changes)
     anchor_paths(table, Path.cwd())
     if isinstance(timing := table.get("timing"), dict) and isinstance(timing.get("devices"), str):
         # From here on the rows are part of the experiment, for clients and for resuming.
         timing["devices"] = read_devices(Path(timing["devices"]))
-    if changes:
-        origin = f"{origin} with --set" if isinstance(source, Path) else "--set"
     return parse(Experiment, table, origin)
 
 
@@ -50,11 +55,21 @@ def parse_changes(assignments: Iterable[str]) -> Table:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not all(key.split(".")):
             raise InputError(f"--set {assignment}: write it as KEY=VALUE, like train.lr=0.1")
-        try:
-            changes[key] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            changes[key] = text
+        changes[key] = _value_of(text)
     return changes
+
+
+def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """Read `KEY=A,B` arguments."""
+    grid = {}
+    for assignment in assignments:
+        key, _, text = (part.strip() for part in assignment.partition("="))
+        if not text or not all(key.split(".")):
+            raise InputError(f"--grid {assignment}: write it as KEY=A,B, like train.lr=0.1,0.2")
+        values = _value_of(f"[{text}]")
+        is_toml = isinstance(values, list)
+        grid[key] = values if is_toml else [_value_of(part.strip()) for part in text.split(",")]
+    return grid
 
 
 def read_toml(path: Path) -> Table:
@@ -75,6 +90,13 @@ def differences(before: Experiment, after: Experiment) -> dict[str, tuple[Any, A
     """The dotted keys whose values differ, each with both values."""
     old, new = dict(leaves(before.table())), dict(leaves(after.table()))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _value_of(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
 
 
 def _decode(raw: bytes) -> str:

@@ -1,6 +1,8 @@
 """Versioned files that are replaced whole or not at all."""
 
+import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +25,11 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         with suppress(OSError):
             partial.unlink()
         raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_json(path: Path, facts: Mapping[str, object]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2)
+    write_atomically(path, f"{text}\n".encode())
 
 
 def check_format_version(origin: Path | str, version: int) -> None:

@@ -57,7 +57,11 @@ class Partition:
     @classmethod
     def of(cls, experiment: Experiment, data: DataSet) -> Self:
         if data.sizes is not None:
-            train, test = (Shares(np.arange(sum(sizes)), np.array(sizes)) for sizes in data.sizes)
+            is_pooled = experiment.strategy.name == "sequential"
+            train, test = (
+                Shares(np.arange(sum(sizes)), np.array([sum(sizes)] if is_pooled else sizes))
+                for sizes in data.sizes
+            )
             return cls(train, test)
         if isinstance(experiment.partition, SavedPartition):
             saved, wanted = cls._load(experiment.partition, data), experiment.data.train_examples

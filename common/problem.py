@@ -85,6 +85,12 @@ class Problem:
         )
 
     @property
+    def client_sizes(self) -> list[int]:
+        """Each client's count of training rows, also of those that are not on this machine."""
+        sizes = self.data.encoding.site_sizes or self.partition.train.sizes.tolist()
+        return [sum(sizes)] if self.experiment.strategy.name == "sequential" else sizes
+
+    @property
     def is_tested_at_sites(self) -> bool:
         """Whether only clients can score: they alone have the test rows, or the whole model."""
         if (personal := self.experiment.personalisation) and personal.local:

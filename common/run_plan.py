@@ -75,9 +75,9 @@ def workers_change(workers: int | None) -> Table:
     return {} if workers is None else {"simulation.batched": False}
 
 
-def default_folder(file: Path | None, resume: bool) -> Path:
+def default_folder(file: Path | None, resume: bool, suffix: str = "") -> Path:
     """`runs/NAME-1`, `runs/NAME-2` and so on: the next one, or the latest when resuming."""
-    root, name = Path("runs"), file.stem if file else "demo"
+    root, name = Path("runs"), (file.stem if file else "demo") + suffix
     pattern = re.compile(re.escape(name) + "-([0-9]+)")
     taken = [int(match[1]) for path in root.glob("*") if (match := pattern.fullmatch(path.name))]
     latest = max(taken, default=0)

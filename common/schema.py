@@ -172,17 +172,20 @@ class Evaluation(Section):
     batch_size: Count = 500
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
         return int(limit)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    # Stacked products are too small to keep more threads busy.
-    return min(cores, 8)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _default_threads() -> int:
+    # Stacked products are too small to keep more than 8 threads busy, unless the user says so.
+    return usable_cores() if "OMP_NUM_THREADS" in os.environ else min(usable_cores(), 8)
 
 
 class Simulation(Section):
     batched: bool = True
-    threads: Annotated[int, Field(ge=1, le=1024)] = Field(default_factory=_usable_cores)
+    threads: Annotated[int, Field(ge=1, le=1024)] = Field(default_factory=_default_threads)
 
 
 class Checkpoint(Section):
@@ -236,6 +239,10 @@ class Experiment(Section):
     checkpoint: Checkpoint = empty_table()
     deployment: Deployment = empty_table()
     logging: Logging | None = None
+
+    @classmethod
+    def _advice_on(cls, key: str) -> str:
+        return "run this file with umbel sweep" if key == "sweep" else super()._advice_on(key)
 
     @model_validator(mode="before")
     @classmethod

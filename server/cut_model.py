@@ -32,7 +32,7 @@ class CutModel:
         self._in_bottom = set(entries_of(bottom, model))
         # Of one example's activations.
         self.shape = self._measure(bottom)
-        self._sizes = problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
+        self._sizes = problem.client_sizes
         if not trainable(top):
             raise InputError(f"strategy.cut: every weight after '{settings.cut}' is frozen")
         if isinstance(settings, MistNet):

@@ -119,9 +119,7 @@ class FedAvg(Strategy):
         updates = experiment.strategy.updates_per_round(experiment.partition.clients)
         settings = experiment.deployment
         strategy._quorum = Quorum(settings.quorum_of(updates), settings.quorum_wait_s)
-        strategy._registered = (
-            problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
-        )
+        strategy._registered = problem.client_sizes
         return strategy
 
     def summary(self) -> None:

@@ -42,7 +42,7 @@ def announce_privacy(problem: Problem, model: nn.Module) -> None:
     )
     if replaced := replacements(model):
         log.warning("For privacy, the model's layers were replaced: %s", ", ".join(replaced))
-    sizes = problem.data.encoding.site_sizes or problem.partition.train.sizes.tolist()
+    sizes = problem.client_sizes
     if privacy.delta * (units := max(sizes) if privacy.unit == "example" else len(sizes)) >= 1:
         log.warning("privacy.delta should be well below 1 / %d, or it promises little", units)
     if privacy.repeatable:

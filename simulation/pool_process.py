@@ -29,7 +29,7 @@ def serve(setup: Setup, devices: list[torch.device], pipe: Pipe) -> None:
     sys.setswitchinterval(1e-3)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     # OpenMP's threads belong to the thread that started them, and do not survive a fork.
     working = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
     writing = ThreadPoolExecutor(1)
@@ -49,7 +49,7 @@ def serve(setup: Setup, devices: list[torch.device], pipe: Pipe) -> None:
             take(pipe.recv())
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(1)

@@ -1,6 +1,7 @@
 """The columns of metrics.csv that a report shows, with their names and their forms."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,13 @@ class Measure(NamedTuple):
         if not 1e-6 < size < 1e12:
             return f"{value:.3e}"
         return f"{value:,.{max(3 - math.floor(math.log10(size)), 0)}f}"
+
+    def mean_and_spread(self, values: Sequence[float]) -> tuple[str, str]:
+        """The spread is the standard deviation, and empty if it is lost in the mean's rounding."""
+        mean = statistics.fmean(values)
+        spread = statistics.stdev(values) if len(values) > 1 else 0.0
+        is_felt = self.text(mean + spread, mean) != self.text(mean)
+        return self.text(mean), self.text(spread, mean) if is_felt else ""
 
 
 ROUNDS = Measure("round", "Rounds", "count")

@@ -1,7 +1,6 @@
 """The tables that compare set-ups: their last figures, and their settings."""
 
 import json
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -60,9 +59,7 @@ def _figure(set_up: SetUp, measure: Measure) -> Figure | None:
     lasts = (run.last(run.column_for(measure.column)) for run in set_up.counted)
     if not (values := [value for value in lasts if value is not None]):
         return None
-    mean, spread = statistics.mean(values), statistics.stdev(values) if len(values) > 1 else 0.0
-    is_felt = measure.text(mean + spread, mean) != measure.text(mean)
-    return Figure(measure.text(mean), measure.text(spread, mean) if is_felt else "")
+    return Figure(*measure.mean_and_spread(values))
 
 
 def _written(value: object) -> str:

@@ -9,7 +9,7 @@ from filelock import FileLock
 from pydantic import NonNegativeFloat, PositiveInt, TypeAdapter
 
 from umbel.common.errors import InputError, RunError
-from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.files import check_format_version, write_json
 from umbel.common.privacy.accounting import History, Spending, epsilon_of, with_more
 from umbel.common.privacy_schema import Accountant, Privacy
 from umbel.common.sections import Share
@@ -82,8 +82,7 @@ class Ledger:
             with FileLock(self.path.with_name(f".{self.path.name}.lock")):
                 if fits := self.can_afford(more):
                     spent = [each._asdict() for each in with_more(self.history(), more)]
-                    text = json.dumps({"format_version": FORMAT_VERSION, "spent": spent}, indent=2)
-                    write_atomically(self.path, f"{text}\n".encode())
+                    write_json(self.path, {"spent": spent})
         except OSError as error:
             raise RunError(f"cannot write {self.path}: {error.strerror}") from None
         return fits

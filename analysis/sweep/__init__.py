@@ -1,0 +1,1 @@
+"""Many runs from one file: set-ups, grids, repeats and baselines."""

@@ -1,0 +1,97 @@
+"""The summary that a sweep prints."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from umbel.analysis.report import measures
+from umbel.analysis.report.measures import Measure
+from umbel.analysis.sweep.results import Results
+from umbel.common.errors import one_line
+
+_TO_TARGET = (
+    Measure("rounds_to_target", "Rounds to target", "count"),
+    Measure("bytes_to_target", "Bytes to target", "bytes"),
+    Measure("seconds_to_target", "Time to target", "seconds"),
+)
+_FINAL = (
+    *measures.HEADLINES,
+    *measures.PERSONAL,
+    measures.EPSILON,
+    Measure("bytes", "Bytes", "bytes"),
+    measures.TIME,
+    measures.VIRTUAL_TIME,
+)
+_VALUING = (
+    Measure("seconds", "Time", "seconds"),
+    Measure("distance", "Distance"),
+    Measure("skipped_rows", "Rows skipped", "count"),
+    Measure("wrongly_skipped_rows", "Wrongly", "count"),
+)
+_WHOLE_TEST = Measure("whole_test_accuracy", "accuracy", "share"), Measure("whole_test_r2", "R²")
+
+
+def summary(results: Results) -> str:
+    groups = dict(iter(_without_baselines_bytes(results.runs).groupby("setup", sort=False)))
+    finished = {str(name): runs[runs.status == "finished"] for name, runs in groups.items()}
+    counts = [f"{len(finished[str(name)])} of {len(runs)}" for name, runs in groups.items()]
+    parts = ["At the end, with the standard deviation over repeats:"]
+    parts += [_table(finished, _FINAL, {"Runs": counts})]
+    for name, runs in finished.items():
+        parts += [
+            f"{one_line(name)}: each client's model is scored on its own share of the test rows. "
+            f"On all of them, the mean {measure.title} is {_cell(runs, measure)}."
+            for measure in _WHOLE_TEST
+            if _cell(runs, measure)
+        ]
+    if aiming := {n: runs for n, runs in finished.items() if "target" in runs.dropna(axis=1)}:
+        aiming = {name: runs for name, runs in aiming.items() if len(runs)}
+        first = {"Target": [f"{runs.target.iloc[0]:g}" for runs in aiming.values()]}
+        first["Met"] = [
+            f"{len(_filled(runs, _TO_TARGET[0]))} of {len(runs)}" for runs in aiming.values()
+        ]
+        parts += ["", "Until the target, in the runs that met it:"]
+        parts += [_table(aiming, _TO_TARGET, first)]
+    if len(results.values):
+        parts += ["", "Valuing the clients, with the distance from the fullest valuation:"]
+        parts += [_valuations(results.values)]
+    return "\n".join(parts)
+
+
+def _without_baselines_bytes(runs: pd.DataFrame) -> pd.DataFrame:
+    """They count the simulator's messages, which a real baseline would not send."""
+    sent = [name for name in ("bytes", "bytes_to_target") if name in runs]
+    return runs.assign(**{name: runs[name].where(runs.baseline.isna()) for name in sent})
+
+
+def _valuations(values: pd.DataFrame) -> str:
+    options = list(values.loc[:, "utility":"baseline"])
+    keys = [key for key in options if values[key].nunique() > 1 and key != "check_skips"]
+    once = values.drop_duplicates(["setup", "repeat", *options])
+    groups = {
+        ", ".join([str(name), *(f"{k}={v}" for k, v in zip(keys, point, strict=True))]): runs
+        for (name, *point), runs in once.groupby(["setup", *keys], sort=False)
+    }
+    return _table(groups, _VALUING[: 4 if values["skip"].any() else 2], {})
+
+
+def _table(
+    groups: dict[str, pd.DataFrame], shown: Sequence[Measure], first: dict[str, list[str]]
+) -> str:
+    columns = first | {m.title: [_cell(runs, m) for runs in groups.values()] for m in shown}
+    names = ["Set-up", *map(one_line, groups)]
+    lines = [name.ljust(max(map(len, names))) for name in names]
+    for title, cells in columns.items():
+        if any(cells):
+            width = max(map(len, [title, *cells]))
+            lines = [f"{a}   {b:>{width}}" for a, b in zip(lines, [title, *cells], strict=True)]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _filled(runs: pd.DataFrame, measure: Measure) -> list[float]:
+    return runs[measure.column].dropna().tolist() if measure.column in runs else []
+
+
+def _cell(runs: pd.DataFrame, measure: Measure) -> str:
+    values = _filled(runs, measure)
+    return " ± ".join(filter(None, measure.mean_and_spread(values))) if values else ""

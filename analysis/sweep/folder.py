@@ -1,0 +1,104 @@
+"""A sweep's folder: its lock, and where each run goes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from umbel.analysis.report.records import read_json
+from umbel.analysis.report.set_ups import SET_UP_FILE
+from umbel.analysis.sweep.plan import Plan, SetUp
+from umbel.common.contribution_schema import Contributions
+from umbel.common.errors import InputError
+from umbel.common.experiment import differences, load_experiment
+from umbel.common.files import write_json
+from umbel.common.folders import check_writable
+from umbel.common.run_plan import EXPERIMENT_FILE, RunPlan, check_unused, plan_run
+
+SWEEP_FILE, WHOLE_TEST_FILE = "sweep.json", "whole-test.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One repeat of one set-up."""
+
+    set_up: SetUp
+    # From 1.
+    repeat: int
+    folder: Path
+    valuations: list[Contributions]
+
+    @property
+    def name(self) -> str:
+        return f"{self.set_up.name} (repeat {self.repeat})"
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    def valuation_file(self, options: Contributions) -> Path:
+        chosen = options.model_dump(exclude_defaults=True)
+        name = ",".join(f"{key}={value}" for key, value in chosen.items()) or "default"
+        return self.folder / "valuations" / f"{name}.json"
+
+    def run_plan(self) -> RunPlan:
+        """Raises InputError if the folder holds another experiment."""
+        experiment = self.set_up.repeat(self.repeat - 1)
+        plan = plan_run(experiment.table(), {}, self.folder, self._has_begun)
+        return RunPlan(plan.experiment, self.set_up.code_folder, plan.out, plan.resume)
+
+    def is_trained(self) -> bool:
+        if not self._has_begun or read_json(self.folder / "run.json").get("status") != "finished":
+            return False
+        saved = load_experiment(self.folder / EXPERIMENT_FILE, {})
+        return not differences(saved, self.set_up.repeat(self.repeat - 1))
+
+    def is_done(self) -> bool:
+        files = [self.valuation_file(options) for options in self.valuations]
+        files += [self.folder / WHOLE_TEST_FILE] * (self.set_up.baseline == "alone")
+        return self.is_trained() and all(file.exists() for file in files)
+
+    @property
+    def _has_begun(self) -> bool:
+        return (self.folder / EXPERIMENT_FILE).exists()
+
+
+def trials_of(plan: Plan, out: Path) -> list[Trial]:
+    """Repeat by repeat, so that a sweep that is stopped early already compares its set-ups."""
+    return [
+        Trial(
+            set_up,
+            repeat,
+            out / set_up.folder / f"repeat-{repeat}",
+            [] if set_up.baseline else plan.valuations,
+        )
+        for repeat in range(1, plan.repeats + 1)
+        for set_up in plan.set_ups
+    ]
+
+
+@contextmanager
+def sweep_folder(plan: Plan, out: Path, resume: bool) -> Iterator[list[Trial]]:
+    """Holds the folder's lock. Nothing is written unless every run can go on."""
+    if not read_json(out / SWEEP_FILE):
+        if (out / EXPERIMENT_FILE).exists():
+            raise InputError(f"{out} holds a single run, not a sweep; choose another --out")
+        check_unused(out)
+    elif not resume:
+        raise InputError(f"{out} already holds a sweep; pass --resume to go on, or another --out")
+    trials = trials_of(plan, out)
+    for trial in trials:
+        trial.run_plan()
+    check_writable(out, "--out")
+    try:
+        with FileLock(out / ".lock", timeout=1):
+            write_json(out / SWEEP_FILE, {})
+            for position, set_up in enumerate(plan.set_ups):
+                check_writable(out / set_up.folder, "--out:")
+                facts = {"name": set_up.name, "position": position}
+                write_json(out / set_up.folder / SET_UP_FILE, facts)
+            yield trials
+    except Timeout:
+        raise InputError(f"{out} is in use by another sweep; choose another --out") from None

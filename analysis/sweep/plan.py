@@ -1,0 +1,171 @@
+"""From a file to its set-ups. Needs no torch, so every mistake shows before anything runs."""
+
+import copy
+import itertools
+import json
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from umbel.analysis.coalition_rules import why_no_contributions
+from umbel.analysis.sweep.baselines import baseline_of
+from umbel.analysis.sweep.schema import Baseline, SetUpKeys, Sweep
+from umbel.common.contribution_schema import Contributions
+from umbel.common.errors import InputError
+from umbel.common.experiment import Table, apply_changes, experiment_of, read_toml
+from umbel.common.experiment_paths import anchor_paths
+from umbel.common.schema import Experiment
+from umbel.common.sections import Section, parse
+
+_MOST_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class SetUp:
+    name: str
+    # As in the first repeat.
+    experiment: Experiment
+    code_folder: Path
+    target: float | None
+    baseline: Baseline | None = None
+    folder: str = ""
+
+    def repeat(self, index: int) -> Experiment:
+        """The seed alone decides the partition and the initial weights, so set-ups share those."""
+        return self.experiment.model_copy(update={"seed": self.experiment.seed + index})
+
+
+@dataclass(frozen=True)
+class Plan:
+    set_ups: list[SetUp]
+    repeats: int
+    # The first is the one that the others are compared with.
+    valuations: list[Contributions]
+
+
+def plan_sweep(file: Path | None, changes: Table) -> Plan:
+    """`changes` apply to every set-up, last of all. Those under `sweep.` change the sweep."""
+    shared, folder = (read_toml(file), file.parent) if file else ({}, Path())
+    origin, own = str(file or "--set"), {"sweep": shared.pop("sweep", {})}
+    for key in [key for key in changes if key.partition(".")[0] == "sweep"]:
+        _set_nested(own, key.split("."), changes[key])
+    changes = {k: v for k, v in changes.items() if k.partition(".")[0] != "sweep"}
+    if not isinstance(own["sweep"], dict):
+        raise InputError(f"{origin}: sweep: should be a table of keys, written [sweep]")
+    sweep = parse(Sweep, own["sweep"], f"{origin}: [sweep]")
+    anchor_paths(shared, folder)
+    valuations = _valuations(sweep, origin)
+    set_ups, baselines = list[SetUp](), dict[str, SetUp]()
+    for name, keys in (sweep.setups or {"": {}}).items():
+        for set_up in _expand(name, keys, sweep, shared, folder, changes, origin):
+            set_ups.append(_for_valuing(set_up, origin) if valuations else set_up)
+            for kind in sweep.baselines:
+                plain = baseline_of(set_up.experiment, kind, f"{origin}: {set_up.name}, {kind}")
+                baseline = replace(set_up, experiment=plain, baseline=kind)
+                baselines.setdefault(json.dumps(plain.table(), default=str), baseline)
+    kinds = Counter(each.baseline for each in baselines.values())
+    for each in baselines.values():
+        name = f"{each.name}, " * (kinds[each.baseline] > 1) + str(each.baseline)
+        set_ups.append(replace(each, name=name))
+    return Plan(_with_folders(set_ups, origin), sweep.repeats, valuations)
+
+
+def _expand(
+    name: str, keys: Table, sweep: Sweep, shared: Table, folder: Path, changes: Table, origin: str
+) -> Iterator[SetUp]:
+    origin = f"{origin}: set-up '{name}'" if name else origin
+    own = parse(SetUpKeys, {k: keys[k] for k in SetUpKeys.model_fields if k in keys}, origin)
+    fixed = _dotted({k: v for k, v in keys.items() if k not in SetUpKeys.model_fields})
+    grid, code_folder = _dotted(sweep.grid) | _dotted(own.grid), folder
+    if "seed" in fixed | grid:
+        raise InputError(f"{origin}: seed: set-ups share their seeds; use sweep.repeats")
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"{origin}: grid: {key} should list values, like [0.1, 0.2]")
+    grid = {key: [changes[key]] if key in changes else values for key, values in grid.items()}
+    if math.prod(map(len, grid.values())) * sweep.repeats > _MOST_RUNS:
+        raise InputError(f"{origin}: grid: it makes more than {_MOST_RUNS:,} runs")
+    start = shared
+    if own.file:
+        start, code_folder = read_toml(folder / own.file), (folder / own.file).parent
+        start.pop("sweep", None)
+        anchor_paths(start, code_folder)
+        start["seed"] = 0
+        fixed = _dotted(shared) | fixed
+    for values in itertools.product(*grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        words = [name] * bool(name) + [f"{key}={_word(value)}" for key, value in point.items()]
+        table = copy.deepcopy(start)
+        apply_changes(table, fixed)
+        apply_changes(table, point)
+        anchor_paths(table, folder)
+        # The runs share the cores, and their results must not depend on how many there are.
+        table.setdefault("simulation", {})
+        if isinstance(table["simulation"], dict):
+            table["simulation"].setdefault("threads", 1)
+        place = ", ".join([origin, *words[bool(name) :]])
+        experiment = experiment_of(table, changes, place)
+        target = own.target or sweep.target or experiment.stop.accuracy
+        yield SetUp(", ".join(words) or experiment.strategy.name, experiment, code_folder, target)
+
+
+def _for_valuing(set_up: SetUp, origin: str) -> SetUp:
+    if reason := why_no_contributions(experiment := set_up.experiment):
+        raise InputError(f"{origin}: the clients of '{set_up.name}' cannot be valued: {reason}")
+    table = experiment.table()
+    table["checkpoint"].setdefault("keep_rounds", 1)
+    return replace(set_up, experiment=parse(Experiment, table, origin))
+
+
+def _valuations(sweep: Sweep, origin: str) -> list[Contributions]:
+    if (keys := sweep.contributions) is None:
+        return []
+    lists = [value if isinstance(value, list) else [value] for value in keys.values()]
+    found = []
+    for values in itertools.product(*lists):
+        point = dict(zip(keys, values, strict=True))
+        if not point.get("skip"):
+            point.pop("check_skips", None)
+        found.append(parse(Contributions, point, f"{origin}: [sweep.contributions]"))
+    return sorted(dict.fromkeys(found), key=lambda options: (options.skip, -options.usage))
+
+
+def _dotted(table: Table, section: type[Section] = Experiment, prefix: str = "") -> Table:
+    """Changes by dotted key. A table that is one key's value, like class weights, stays whole."""
+    changes: Table = {}
+    for key, value in table.items():
+        if (inner := section.subsections().get(key)) and isinstance(value, dict) and value:
+            changes |= _dotted(value, inner, f"{prefix}{key}.")
+        else:
+            changes[prefix + key] = value
+    return changes
+
+
+def _set_nested(table: Table, path: list[str], value: Any) -> None:
+    for depth, key in enumerate(path[:-1]):
+        if not isinstance(table := table.setdefault(key, {}), dict):
+            raise InputError(f"--set {'.'.join(path)}: {path[depth]} is a value, and has no keys")
+    table[path[-1]] = value
+
+
+def _word(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _with_folders(set_ups: list[SetUp], origin: str) -> list[SetUp]:
+    """Folders' names are safe everywhere, and depend on nothing but the set-up's own name."""
+    for name, count in Counter(set_up.name for set_up in set_ups).items():
+        if count > 1:
+            raise InputError(f"{origin}: {count} set-ups are called '{name}'")
+
+    def folder(name: str) -> str:
+        plain = re.sub(r"[^a-z0-9.=]+", "-", name.lower())[:60].strip("-.=")
+        is_faithful = plain == name and "." not in name
+        return plain if is_faithful else f"{plain}_{zlib.crc32(name.encode()):08x}"
+
+    return [replace(set_up, folder=folder(set_up.name)) for set_up in set_ups]

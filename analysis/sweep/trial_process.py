@@ -1,0 +1,84 @@
+"""What the process of one trial does: train, and then score or value."""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+import torch
+
+from umbel.analysis.contributions import value_clients, write_contributions
+from umbel.analysis.sweep.folder import WHOLE_TEST_FILE, Trial
+from umbel.common.errors import InputError, RunError
+from umbel.common.evaluation import evaluate
+from umbel.common.files import write_json
+from umbel.server.run import Run
+from umbel.simulation.pool_process import exit_with_parent
+from umbel.simulation.simulator import run_simulation
+
+if TYPE_CHECKING:
+    Pipe = Connection[str, str]
+else:
+    Pipe = Connection
+
+log = logging.getLogger(__name__)
+
+
+def run_trial(trial: Trial, device: str, environment: dict[str, str], failure: Pipe) -> None:
+    """All output goes to the trial's log, and the reason of a failure also into `failure`."""
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    # The sweep passes an interrupt on, once.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.update(environment)
+    with trial.log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    logger = logging.getLogger("umbel")
+    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    logger.setLevel(logging.INFO)
+    try:
+        _work(trial, device)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        is_ours = isinstance(error, InputError | RunError)
+        log.error("Error: %s", error, exc_info=not is_ours)
+        failure.send((str(error) if is_ours else repr(error))[:2000])
+        sys.exit(1)
+
+
+def _work(trial: Trial, device: str) -> None:
+    plan = trial.run_plan()
+    torch.set_num_threads(plan.experiment.simulation.threads)
+    if trial.set_up.baseline == "alone" or not trial.is_trained():
+        # What was worked out from fewer rounds no longer holds.
+        (trial.folder / WHOLE_TEST_FILE).unlink(missing_ok=True)
+        shutil.rmtree(trial.folder / "valuations", ignore_errors=True)
+        run = run_simulation(plan, device, show=True)
+        if trial.set_up.baseline == "alone":
+            write_json(trial.folder / WHOLE_TEST_FILE, {"figures": _on_whole_test(run, trial)})
+    for options in trial.valuations:
+        if not (file := trial.valuation_file(options)).exists():
+            valuation = value_clients(trial.folder, options, device)
+            if options == trial.valuations[0]:
+                write_contributions(trial.folder, valuation)
+            file.parent.mkdir(exist_ok=True)
+            write_json(file, valuation.summary())
+
+
+def _on_whole_test(run: Run, trial: Trial) -> dict[str, float]:
+    """The mean over clients of their own models' figures on everybody's test rows."""
+    problem, scores = run.problem, []
+    test = problem.data.test() if len(problem.data.test()) else problem.data.held_out()
+    for file in sorted((trial.folder / "personal").glob("client-*.safetensors")):
+        run.model.load_state_dict(safetensors.torch.load_file(file))
+        batch_size = problem.experiment.evaluation.batch_size
+        scores.append(evaluate(run.model, test, batch_size, problem.task).named("test"))
+    return {name: fmean(each[name] for each in scores) for name in (scores[0] if scores else ())}
