@@ -67,6 +67,12 @@ class Permissions:
                 )
         if wanted.train.loss:
             self._own_value("train", "loss", wanted.train.loss)
+        for codec in wanted.compression.own_codecs:
+            if codec not in self._own(f"the codec {codec.code!r}").compression.own_codecs:
+                raise InputError(
+                    f"the server asks for the codec {codec.code!r} with {codec.arguments}, "
+                    f"but {self.option} does not name it so"
+                )
 
     def check_cut(self, wanted: Experiment) -> None:
         """Activations can give away the rows themselves, so a site agrees to the terms first."""

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from umbel.common.sections import (
     BelowOne,
+    Code,
     Count,
     NonNegative,
     Positive,
@@ -81,6 +82,12 @@ class TopK(Codec):
         return self
 
 
+class OwnCodec(Codec):
+    codec: Literal["own"] = "own"
+    code: Code
+    arguments: dict[str, Any] = Field(default={})
+
+
 class Compression(Section):
     up: Annotated[SerializeAsAny[Codec], BeforeValidator(Codec.pick)] = empty_table()
     down: Annotated[SerializeAsAny[Codec], BeforeValidator(Codec.pick)] = empty_table()
@@ -91,11 +98,18 @@ class Compression(Section):
     def is_on(self) -> bool:
         return not (isinstance(self.up, Identity) and isinstance(self.down, Identity))
 
+    @property
+    def own_codecs(self) -> list[OwnCodec]:
+        return [codec for codec in (self.up, self.down) if isinstance(codec, OwnCodec)]
+
     @model_validator(mode="after")
     def _check_differences(self) -> Self:
-        if self.differences is not None and not isinstance(self.down, Fp16 | Bf16 | Qsgd):
+        if self.differences is not None and not isinstance(
+            self.down, Fp16 | Bf16 | Qsgd | OwnCodec
+        ):
             raise key_error(
-                "differences", f"is a choice for fp16, bf16 and qsgd, not for {self.down.codec}"
+                "differences",
+                f"is a choice for fp16, bf16, qsgd and own, not for {self.down.codec}",
             )
         return self
 

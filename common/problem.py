@@ -1,14 +1,16 @@
 """An experiment with its data: all that either side needs besides the model."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from umbel.common.codecs import own
 from umbel.common.data.data_set import DataSet
 from umbel.common.errors import InputError
 from umbel.common.examples import Examples
@@ -18,6 +20,7 @@ from umbel.common.own_code import find_function
 from umbel.common.partition import Partition
 from umbel.common.privacy_combinations import SCORES_LEAK
 from umbel.common.schema import Experiment
+from umbel.common.strategy_schema import OwnStrategy
 from umbel.common.task import Loss, Task
 
 
@@ -27,6 +30,8 @@ class Problem:
     data: DataSet
     partition: Partition
     task: Task
+    # The user's own codecs and strategy by name, where this side has need of them.
+    own_code: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -46,11 +51,26 @@ class Problem:
             raise InputError(
                 "semi_supervised: guesses are of classes, and this label is a quantity"
             )
-        problem = cls(experiment, data, Partition.of(experiment, data), task)
+        names = [codec.code for codec in experiment.compression.own_codecs]
+        found = {name: find_function(name, code_folder, "compression") for name in names}
+        problem = cls(experiment, data, Partition.of(experiment, data), task, found)
+        problem.load_codecs()
         privacy = experiment.privacy_of("example")
         if privacy and problem.is_scored_by_clients and "scores" not in privacy.reveal:
             raise InputError(f"privacy.reveal: {SCORES_LEAK}")
         return problem
+
+    def load_codecs(self) -> None:
+        """Each process does, as payloads are decoded without the experiment at hand."""
+        for codec in self.experiment.compression.own_codecs:
+            own.load(codec, self.own_code[codec.code])
+
+    def with_strategy_code(self, code_folder: Path) -> Self:
+        """For the server alone."""
+        if not isinstance(strategy := self.experiment.strategy, OwnStrategy):
+            return self
+        found = find_function(strategy.code, code_folder, "strategy.code")
+        return replace(self, own_code={**self.own_code, strategy.code: found})
 
     def layout(self, model: nn.Module) -> Layout:
         return layout_of(self.experiment, model)

@@ -314,7 +314,8 @@ class Experiment(Section):
     @property
     def has_own_code(self) -> bool:
         named = (self.data.source, self.data.test or "", *(self.data.sites or ()))
-        return self.model.is_own_code or bool(self.train.loss) or any(map(is_code, named))
+        parts = self.train.loss or self.compression.own_codecs or self.strategy.name == "own"
+        return self.model.is_own_code or bool(parts) or any(map(is_code, named))
 
     def table(self) -> dict[str, Any]:
         """The experiment as plain values, with every default filled in."""

@@ -3,16 +3,28 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from umbel.common.errors import InputError, suggest
+from umbel.common.own_code import is_code
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def _check_code(name: str) -> str:
+    if not is_code(name):
+        raise ValueError(
+            f"should name a module and something in it, like my_parts:Mine, not {name!r}"
+        )
+    return name
+
+
+Code = Annotated[str, AfterValidator(_check_code)]
 
 
 class Section(BaseModel):

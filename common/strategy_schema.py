@@ -1,10 +1,19 @@
 """The keys of an experiment's [strategy]."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from umbel.common.sections import BelowOne, Count, NonNegative, Positive, Section, Share, key_error
+from umbel.common.sections import (
+    BelowOne,
+    Code,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    key_error,
+)
 
 
 class Strategy(Section):
@@ -77,6 +86,12 @@ class Grouped(Strategy):
 
 class Sequential(Averaging):
     name: Literal["sequential"] = "sequential"
+
+
+class OwnStrategy(Strategy):
+    name: Literal["own"] = "own"
+    code: Code
+    arguments: dict[str, Any] = Field(default={})
 
 
 class Asynchronous(Strategy):

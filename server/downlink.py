@@ -24,7 +24,9 @@ def choose_mode(settings: schema.Compression, everyone_trains: bool) -> Mode:
         # A difference costs these codecs as much as the model, and a client that sat out ten rounds
         # would need ten. Below 8 bits, though, the model itself is too coarse to train from.
         fine = codec.level_count >= 256 if isinstance(codec, schema.Qsgd) else True
-        differences = everyone_trains or not fine or isinstance(codec, schema.TopK)
+        differences = (
+            everyone_trains or not fine or isinstance(codec, schema.TopK | schema.OwnCodec)
+        )
     return Mode.DIFFERENCES if differences else Mode.WHOLE
 
 

@@ -64,7 +64,8 @@ class Run:
         self._code_folder, self._passed = plan.code_folder.resolve(), plan.passed
         self._test, self._device = data.test(), device
         self._evaluation_threads = torch.get_num_threads()
-        self.problem = Problem.of(experiment, data, plan.code_folder, loss)
+        problem = Problem.of(experiment, data, plan.code_folder, loss)
+        self.problem = problem.with_strategy_code(plan.code_folder)
         self._calendar = Calendar(experiment.rounds, experiment)
         self._saved_strategy: Tree | None = None
         self.model = build_model(factory, experiment, data)

@@ -6,6 +6,7 @@ from umbel.common import strategy_schema as schema
 from umbel.common.compression_schema import FedDip
 from umbel.server.buffered import FedAsync, FedBuff, Port
 from umbel.server.mistnet import MistNet
+from umbel.server.own_strategy import OwnStrategy
 from umbel.server.quafl import QuAFL
 from umbel.server.split import Split
 from umbel.server.strategy import FedAvg
@@ -70,5 +71,5 @@ class Sequential(FedAvg):
 def strategy_class(settings: schema.Strategy) -> type[FedAvg]:
     classes: tuple[type[FedAvg], ...]
     classes = (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, FedMedian, FedTrimmedAvg)
-    classes += (Grouped, Sequential, FedBuff, FedAsync, Port, QuAFL, Split, MistNet)
+    classes += (Grouped, Sequential, FedBuff, FedAsync, Port, QuAFL, Split, MistNet, OwnStrategy)
     return next(kind for kind in classes if kind._section is type(settings))

@@ -181,7 +181,7 @@ class FedAvg(Strategy):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> RoundResult:
         company, outcomes = self._company, self._outcomes
-        aggregator = self._phase.coordinator.groups or build_aggregator(self._settings)
+        aggregator = self._phase.coordinator.groups or self._aggregator()
         try:
             aggregator = company.start_sum(aggregator) if company else aggregator
         except NonFiniteError as error:
@@ -234,6 +234,9 @@ class FedAvg(Strategy):
             self._phase.commit()
         figures = evaluation_figures([o for o in self._outcomes.evaluate.values() if not o.reason])
         return MetricRecord({**figures}) if figures else None
+
+    def _aggregator(self) -> Aggregator:
+        return build_aggregator(self._settings)
 
     def _why_spent(self) -> str:
         """Why no more rounds can be paid for. Empty if they can."""

@@ -37,6 +37,7 @@ class Setup:
 
     def host(self, devices: Sequence[torch.device], stacked_threads: int | None = None) -> Host:
         experiment, store = self.experiment, FolderStore(self.state_folder)
+        self.problem.load_codecs()
         # Spawned processes would all train the same memory. Others need no copy, which drops hooks.
         shared = any(weight.is_shared() for weight in self.model.parameters())
         model = copy.deepcopy(self.model) if shared else self.model

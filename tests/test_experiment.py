@@ -113,6 +113,7 @@ def test_the_reference_lists_every_key_and_kind():
         "reports",
         "split",
         "privacy",
+        "extending",
     )
     reference = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
 

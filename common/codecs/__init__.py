@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from umbel.common import compression_schema as schema
-from umbel.common.codecs import floats, lattice, positions, qsgd, topk
+from umbel.common.codecs import floats, lattice, own, positions, qsgd, topk
 from umbel.common.codecs.bits import Body, Reader
 from umbel.common.errors import PayloadError
 
 _HEADER, _TRAILER = struct.Struct("<BI"), struct.Struct("<I")
-_FLOATS, _QSGD, _LATTICE, _TOP_K, _MASK = range(5)
+_FLOATS, _QSGD, _LATTICE, _TOP_K, _MASK, _OWN = range(6)
 _DECODERS: dict[int, Callable[[Reader, int, Tensor | None], Tensor]] = {
     _FLOATS: lambda reader, count, reference: floats.decode(reader, count),
     _QSGD: lambda reader, count, reference: qsgd.decode(reader, count),
     _LATTICE: lattice.decode,
     _TOP_K: lambda reader, count, reference: topk.decode(reader, count),
+    _OWN: lambda reader, count, reference: own.decode(reader, count),
 }
 # Beyond this, a bucket's range or norm could overflow.
 _LARGEST = 1e30
@@ -82,6 +83,8 @@ def _encode_lossily(
     if isinstance(codec, schema.Fp16 | schema.Bf16):
         dtype = torch.float16 if isinstance(codec, schema.Fp16) else torch.bfloat16
         return _FLOATS, floats.encode(values, dtype) if largest <= torch.finfo(dtype).max else None
+    if isinstance(codec, schema.OwnCodec):
+        return _OWN, own.encode(codec, values, seed)
     generator = torch.Generator(values.device).manual_seed(seed)
     if isinstance(codec, schema.Qsgd):
         return _QSGD, qsgd.encode(

@@ -31,6 +31,9 @@ class Reader:
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
 
+    def rest(self) -> memoryview:
+        return self.take(len(self._rest))
+
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(self.take(layout.size))
 

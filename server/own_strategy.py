@@ -1,0 +1,65 @@
+"""A strategy whose step is the user's own function."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from umbel.common import strategy_schema as schema
+from umbel.common.arrays import Tensors
+from umbel.common.errors import RunError
+from umbel.common.problem import Problem
+from umbel.common.storage import Tree
+from umbel.server.aggregation import Aggregator, Mean, Update
+from umbel.server.coordinator import Coordinator
+from umbel.server.shelf import Shelf
+from umbel.server.strategy import FedAvg
+
+
+class OwnStrategy(FedAvg):
+    _section = schema.OwnStrategy
+    _settings: schema.OwnStrategy
+    _combine: Callable[..., Tensor]
+
+    @classmethod
+    def _for_run(cls, problem: Problem, coordinator: Coordinator, checkpointed: bool) -> Self:
+        strategy = super()._for_run(problem, coordinator, checkpointed)
+        strategy._combine = problem.own_code[strategy._settings.code]
+        return strategy
+
+    def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
+        super()._open(saved, shelf)
+        self._memory: Tree = saved["own"] if saved else {}
+
+    def _state(self, shelf: Shelf) -> Tree:
+        return super()._state(shelf) | {"own": self._memory}
+
+    def _aggregator(self) -> Aggregator:
+        combine = partial(self._combine, state=self._memory, **self._settings.arguments)
+        return _Gathering(combine, self._settings.code)
+
+
+class _Gathering:
+    """Holds the round's updates for the function. Buffers take the usual mean."""
+
+    def __init__(self, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> None:
+        self._combine, self._name, self._buffers = combine, name, Mean(by_examples=True)
+        self._updates: list[Update] = []
+
+    def add(self, update: Update) -> None:
+        self._updates.append(update)
+        self._buffers.add(replace(update, delta=torch.empty(0)))
+
+    def result(self) -> tuple[Tensor, Tensors]:
+        updates = torch.stack([update.delta for update in self._updates])
+        examples = torch.tensor([update.examples for update in self._updates]).to(updates)
+        try:
+            step = self._combine(updates, examples)
+            if not isinstance(step, Tensor) or step.shape != updates.shape[1:]:
+                raise TypeError(f"it should return a tensor of {updates.shape[1]} values")
+        except Exception as error:
+            raise RunError(f"strategy.code: {self._name} failed: {error!r}") from error
+        return step.detach().to(updates), self._buffers.result()[1]
