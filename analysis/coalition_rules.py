@@ -30,7 +30,7 @@ def beyond_mean(experiment: Experiment) -> str | None:
     strategy, pruning = experiment.strategy, experiment.pruning
     is_mean = isinstance(strategy, strategies.FedAvg | strategies.FedProx | strategies.Sequential)
     causes = {
-        strategy.name: not is_mean,
+        "your own strategy" if strategy.name == "own" else strategy.name: not is_mean,
         "blending's weights": experiment.blending is not None and experiment.blending.clients,
         "pruning": isinstance(pruning, FedDip) and pruning.prune,
         "compressed downloads": not isinstance(experiment.compression.down, Identity),
