@@ -1,6 +1,5 @@
 """Applying a trained model to new rows or images."""
 
-import csv
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError
 from umbel.common.evaluation import outputs_of, score
 from umbel.common.examples import Examples
-from umbel.common.spreadsheet import as_text
+from umbel.common.spreadsheet import as_text, write_csv
 from umbel.common.task import Task
 from umbel.server.progress import headline
 
@@ -57,9 +56,8 @@ class Prediction:
     def write(self, file: TextIO) -> None:
         texts = {name: [as_text(cell) for cell in cells] for name, cells in self._columns.items()}
         columns = [*texts.items(), *self._answers().items()]
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(as_text(name) for name, _ in columns)
-        writer.writerows(zip(*(cells for _, cells in columns), strict=True))
+        write_csv(file, [[as_text(name) for name, _ in columns]])
+        write_csv(file, zip(*(cells for _, cells in columns), strict=True))
 
     def summary(self) -> str:
         """With the scores if the rows have labels, or else what is wrong with those."""

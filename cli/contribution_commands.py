@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import frame
+from umbel.cli import frame, report_command
 from umbel.cli.analysis_commands import Run
 
 
@@ -64,3 +64,4 @@ def contributions(
             valuation = value_clients(run, options, device, changes=table, progress=progress)
         write_contributions(run, valuation)
         print(describe(run, valuation))
+        report_command.leave_report(run)

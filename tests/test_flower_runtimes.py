@@ -137,6 +137,7 @@ def assert_same_run(theirs, ours, runtime, log):
     assert "Finished after round" in log, log
     facts = json.loads((theirs / "run.json").read_text())
     assert (facts["status"], facts["runtime"]) == ("finished", runtime)
+    assert (theirs / "report.html").exists()
     assert same_bits(saved_model(theirs), saved_model(ours))
     assert read_toml(theirs / "experiment.toml") == read_toml(ours / "experiment.toml")
     # The server evaluates with as many threads as it has, which decides the last bits of a loss.

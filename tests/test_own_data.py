@@ -110,6 +110,10 @@ def test_sites_over_grpc_equal_the_simulator_and_resume(launch, tmp_path, label)
         for process in (server, *clients):
             process.succeeds()
     assert same_bits(saved_model(tmp_path / "grpc"), saved_model(tmp_path / "local"))
+    assert (tmp_path / "grpc/report.html").exists()
+    # Of a quantity, sites report only the moments.
+    told, counted = (tmp_path / name / "holdings.json" for name in ("grpc", "local"))
+    assert not told.exists() if label == "days" else told.read_text() == counted.read_text()
     found, expected = (rows(tmp_path / name / "metrics.csv", TIMES) for name in ("grpc", "local"))
     assert found[:2] == expected[:2]
     # The changed number of rounds had to be sent to the clients again.

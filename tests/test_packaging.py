@@ -55,3 +55,4 @@ def test_an_installed_copy_runs_the_demo(tmp_path, how, command):
     }
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
     assert float(rows(tmp_path / "runs" / "demo-1" / "metrics.csv")[-1]["test_accuracy"]) >= 0.95
+    assert (tmp_path / "runs" / "demo-1" / "report.html").exists()

@@ -1,7 +1,8 @@
 """What all charts share. A chart is the plain data that plotly.js draws."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,15 +52,17 @@ def axis(measure: Measure, span: float | None = None) -> Spec:
     return {"title": {"text": measure.title}, **_TICKS[measure.unit], **whole}
 
 
-def named_axis(title: str, names: Sequence[object]) -> Spec:
-    """For values at 0, 1, 2 and so on. As categories, names that are cut alike would merge."""
-    places = range(0, len(names), len(names) // 25 + 1)
-    return {
-        "title": {"text": title},
-        "tickvals": list(places),
-        "ticktext": [plain(names[place], 32) for place in places],
-        "showgrid": False,
-    }
+def named_axis(title: str) -> Spec:
+    return {"title": {"text": title}, "type": "category", "showgrid": False}
+
+
+def categories(names: Iterable[object]) -> list[str]:
+    """Plotly merges equal ones, so those that are cut alike get spaces without width."""
+    seen, found = Counter[str](), []
+    for name in (plain(name, 40) for name in names):
+        found.append(name + "\u200b" * seen[name])
+        seen[name] += 1
+    return found
 
 
 def short(values: Iterable[float]) -> list[float]:

@@ -28,6 +28,7 @@ class ClientHistory:
         self._clients = int(run.settings["partition.clients"])
         self._shown = min(self._clients, MOST_CLIENTS)
         self._scored: dict[int, dict[str, str]] = {}
+        self._spent: dict[int, float] = {}
         self._faults: defaultdict[str, Fault] = defaultdict(Fault)
         self._jobs: dict[int, Counter[int]] = {_USED: Counter(), _LEFT_OUT: Counter()}
         self._rounds = int(run.last("round") or 0)
@@ -46,6 +47,8 @@ class ClientHistory:
             return
         if "test_examples" in row:
             self._scored[cid] = row
+        if "epsilon" in row and math.isfinite(spent := float(row["epsilon"])):
+            self._spent[cid] = spent
         is_left_out = bool(reason) and not reason.startswith("evaluation:")
         if is_left_out or "examples" in row:
             state, cell = _LEFT_OUT if is_left_out else _USED, (cid, (number - 1) // self._stride)
@@ -70,6 +73,10 @@ class ClientHistory:
 
     def charts(self) -> list[Chart]:
         charts = [scores] if (scores := self._scores()) else []
+        if self._spent:
+            layout = {"xaxis": self._axis(), "yaxis": axis(measures.EPSILON)}
+            bars, note = _bars("", BLUE, self._spent), f"As it last reported.{self._limit()}"
+            charts.append(Chart("Privacy spent by each client", [bars], layout, note))
         if self._states and not self.is_full_house:
             charts += [self._participation(), self._timeline()]
         return charts

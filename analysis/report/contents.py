@@ -5,7 +5,17 @@ from collections import defaultdict
 from itertools import accumulate
 
 from umbel.analysis.report import measures
-from umbel.analysis.report.charts import BLUE, RED, Chart, axis, named_axis, pen, plain, short
+from umbel.analysis.report.charts import (
+    BLUE,
+    RED,
+    Chart,
+    axis,
+    categories,
+    named_axis,
+    pen,
+    plain,
+    short,
+)
 from umbel.analysis.report.clients import MOST_CLIENTS, client_axis, first_of
 from umbel.analysis.report.measures import Measure
 from umbel.analysis.report.records import RunRecord, blaming, read_json, read_rows
@@ -38,10 +48,16 @@ def label_charts(run: RunRecord) -> list[Chart]:
         up = axis(Measure("", "Training examples", "count"))
         layout = {"xaxis": across, "yaxis": up, "barmode": "stack", "showlegend": True}
         return [Chart("Who holds which labels", traces, layout, note)]
-    rows = {"type": "heatmap", "z": by_label, "zmin": 0, "colorbar": {"thickness": 10}}
+    rows = {
+        "type": "heatmap",
+        "y": categories(names),
+        "z": by_label,
+        "zmin": 0,
+        "colorbar": {"thickness": 10},
+    }
     rows |= {"colorscale": [[0, "#f4f6fa"], [0.3, "#7fa6e3"], [1, "#123572"]]}
     rows |= {"hovertemplate": "Client %{x} has %{z:,} of %{y}<extra></extra>"}
-    up = named_axis("Label", names) | {"autorange": "reversed"}
+    up = named_axis("Label") | {"autorange": "reversed"}
     note = f"Training examples. {note}"
     return [Chart("Who holds which labels", [rows], {"xaxis": across, "yaxis": up}, note)]
 
@@ -53,6 +69,7 @@ def layer_charts(run: RunRecord) -> list[Chart]:
         trace = {
             "type": "bar",
             "orientation": "h",
+            "y": categories(layer["name"] for layer in layers),
             "x": short(1 - layer["kept"] / max(layer["weights"], 1) for layer in layers),
             "hovertext": [
                 f"{plain(layer['name'])}: {layer['kept']:,.0f} of {layer['weights']:,} kept"
@@ -64,7 +81,7 @@ def layer_charts(run: RunRecord) -> list[Chart]:
         }
     layout = {
         "xaxis": axis(measures.SPARSITY) | {"range": [0, 1]},
-        "yaxis": named_axis("", [layer["name"] for layer in layers]) | {"autorange": "reversed"},
+        "yaxis": named_axis("") | {"autorange": "reversed"},
     }
     is_own = run.settings.get("pruning.method") == "sub-fedavg"
     note = "The mean of the clients' own masks." if is_own else "Zeros in the global model."
@@ -94,15 +111,15 @@ def contribution_charts(run: RunRecord) -> list[Chart]:
     bars = {
         "type": "bar",
         "y": short(totals[cid] for cid in ranked),
-        "hovertext": [plain(cid) for cid in ranked],
-        "hovertemplate": "Client %{hovertext}: %{y}<extra></extra>",
+        "x": categories(ranked),
+        "hovertemplate": "Client %{x}: %{y}<extra></extra>",
         "marker": {"color": [BLUE if totals[cid] >= 0 else RED for cid in ranked]},
     }
     note = "Shapley values, summed over the rounds that were valued."
     if any(variances.values()):
         bars["error_y"] = {"array": short(variances[cid] ** 0.5 for cid in ranked), "thickness": 1}
         note += " Whiskers are one standard error."
-    layout = {"xaxis": named_axis("Client, best first", ranked), "yaxis": up | {"zeroline": True}}
+    layout = {"xaxis": named_axis("Client, best first"), "yaxis": up | {"zeroline": True}}
     charts = [Chart("Contributions", [bars], layout, note + first_of(len(ranked), len(totals)))]
     rounds = sorted({number for own in values.values() for number in own})
     if len(rounds) > 1 and len(values) <= _MOST_LINES:

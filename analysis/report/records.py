@@ -26,7 +26,8 @@ def blaming(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, csv.Error) as e:
-        raise InputError(f"{path} is damaged: {type(e).__name__}: {e}") from None
+        problem = f"it lacks {e}" if isinstance(e, KeyError) else e
+        raise InputError(f"{path} is damaged: {problem}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,6 +66,8 @@ class RunRecord:
     folder: Path
     # The experiment by dotted key, and how it was run.
     settings: dict[str, Any]
+    # Whether clients share no weights, so that the global model means nothing.
+    is_alone: bool
     status: str
     reason: str
     rows: list[dict[str, float]]
@@ -74,18 +77,14 @@ class RunRecord:
         facts = read_json(folder / "run.json")
         with blaming(path := folder / EXPERIMENT_FILE):
             settings = dict(leaves(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+            is_alone = "all" in settings.get("personalisation.local", ())
         settings |= {name: facts[name] for name in ("runtime", "device", "passed") if name in facts}
         with blaming(path := folder / "metrics.csv"):
             rows = [numbers(row) | {"round": int(row["round"])} for row in read_rows(path)]
         for row in rows:
             row["bytes"] = row.get("bytes_up", 0) + row.get("bytes_down", 0)
         status, reason = str(facts.get("status")), str(facts.get("reason") or "")
-        return cls(folder, settings, status, reason, rows)
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether clients share no weights, so that the global model means nothing."""
-        return "all" in self.settings.get("personalisation.local", ())
+        return cls(folder, settings, is_alone, status, reason, rows)
 
     def column_for(self, name: str) -> str:
         """The clients' own models stand in for the global one, if they train alone."""
