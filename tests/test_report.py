@@ -226,6 +226,8 @@ def test_participation_privacy_and_contributions_are_those_of_the_files(tmp_path
     (folder / "contributions.csv").write_text(
         "round,cid,value,error\n1,0,0.25,0.03\n1,1,0.125,0\n2,0,-0.5,0.04\n"
     )
+    summary = {"format_version": 1, "options": {"utility": "accuracy"}}
+    (folder / "contributions.json").write_text(json.dumps(summary))
     charts = charts_of(page := page_of(folder))
     assert charts["Privacy spent"][0]["y"] == [0.5, 0.75]
     assert charts["Privacy spent by each client"][0]["y"] == [0.75]
@@ -233,8 +235,8 @@ def test_participation_privacy_and_contributions_are_those_of_the_files(tmp_path
     assert charts["Round by round"][0]["z"] == [[1, 1], [2, 0]]
     assert "<td>it dropped out</td><td>1</td><td>1</td><td>1</td>" in page
     (totals,) = charts["Contributions"]
-    assert (totals["y"], totals["error_y"]["array"]) == ([0.125, -0.25], [0, 0.05])
-    assert [line["y"] for line in charts["Contributions so far"]] == [[0.25, -0.25], [0.125] * 2]
+    assert (totals["y"], totals["error_y"]["array"]) == ([12.5, -25], [0, 5])
+    assert [line["y"] for line in charts["Contributions so far"]] == [[25, -25], [12.5, 12.5]]
 
 
 def test_no_predicted_cell_or_line_starts_a_formula(tmp_path):

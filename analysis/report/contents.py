@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import accumulate
 
 from umbel.analysis.report import measures
@@ -9,6 +10,7 @@ from umbel.analysis.report.charts import (
     BLUE,
     RED,
     Chart,
+    Spec,
     axis,
     categories,
     named_axis,
@@ -21,6 +23,8 @@ from umbel.analysis.report.measures import Measure
 from umbel.analysis.report.records import RunRecord, blaming, read_json, read_rows
 
 _MOST_LINES = 20
+# By client, and then by round.
+_Values = Mapping[int, Mapping[int, float]]
 
 
 def label_charts(run: RunRecord) -> list[Chart]:
@@ -53,10 +57,10 @@ def label_charts(run: RunRecord) -> list[Chart]:
         "y": categories(names),
         "z": by_label,
         "zmin": 0,
-        "colorbar": {"thickness": 10},
+        "colorbar": {"thickness": 10, "outlinewidth": 0},
+        "colorscale": [[0, "#f4f6fa"], [0.3, "#7fa6e3"], [1, "#123572"]],
+        "hovertemplate": "Client %{x} has %{z:,} of %{y}<extra></extra>",
     }
-    rows |= {"colorscale": [[0, "#f4f6fa"], [0.3, "#7fa6e3"], [1, "#123572"]]}
-    rows |= {"hovertemplate": "Client %{x} has %{z:,} of %{y}<extra></extra>"}
     up = named_axis("Label") | {"autorange": "reversed"}
     note = f"Training examples. {note}"
     return [Chart("Who holds which labels", [rows], {"xaxis": across, "yaxis": up}, note)]
@@ -89,53 +93,62 @@ def layer_charts(run: RunRecord) -> list[Chart]:
 
 
 def contribution_charts(run: RunRecord) -> list[Chart]:
-    values: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    variances: defaultdict[str, float] = defaultdict(float)
-    with blaming(path := run.folder / "contributions.csv"):
-        for row in read_rows(path):
-            if row["round"].isdecimal():
-                values[row["cid"]][int(row["round"])] = float(row["value"])
-                # Each round draws its own permutations, so the errors are independent.
-                variances[row["cid"]] += float(row.get("error", 0)) ** 2
-        totals = {cid: sum(own.values()) for cid, own in values.items()}
-        if not all(map(math.isfinite, [*totals.values(), *variances.values()])):
-            raise ValueError("a value is not finite")
-    if not totals:
-        return []
     with blaming(path := run.folder / "contributions.json"):
         utility = str(read_json(path).get("options", {}).get("utility", "utility"))
     utility = plain(utility.replace("_", " ").replace("-", " "))
-    title = "Fall in loss" if utility == "loss" else f"Gain in {utility}"
-    up = axis(Measure("", title, "share" if "accuracy" in utility else "number"))
+    title, scale = ("Fall in loss" if utility == "loss" else f"Gain in {utility}"), 1
+    if "accuracy" in utility:
+        title, scale = f"Points of {utility}", 100
+    values: defaultdict[int, dict[int, float]] = defaultdict(dict)
+    errors: defaultdict[int, float] = defaultdict(float)
+    with blaming(path := run.folder / "contributions.csv"):
+        for row in read_rows(path):
+            cid, value, error = int(row["cid"]), float(row["value"]), float(row["error"])
+            if not math.isfinite(value + error):
+                raise ValueError("a value is not finite")
+            values[cid][int(row["round"])] = scale * value
+            # Each round draws its own orders, so the errors are independent.
+            errors[cid] = math.hypot(errors[cid], scale * error)
+    if not values:
+        return []
+    up = axis(Measure("", title)) | {"zeroline": True}
+    return [_totals(values, errors, up), *_courses(values, up)]
+
+
+def _totals(values: _Values, errors: Mapping[int, float], up: Spec) -> Chart:
+    totals = {cid: sum(own.values()) for cid, own in values.items()}
     ranked = sorted(totals, key=lambda cid: -totals[cid])[:MOST_CLIENTS]
     bars = {
         "type": "bar",
-        "y": short(totals[cid] for cid in ranked),
         "x": categories(ranked),
+        "y": short(totals[cid] for cid in ranked),
         "hovertemplate": "Client %{x}: %{y}<extra></extra>",
         "marker": {"color": [BLUE if totals[cid] >= 0 else RED for cid in ranked]},
     }
-    note = "Shapley values, summed over the rounds that were valued."
-    if any(variances.values()):
-        bars["error_y"] = {"array": short(variances[cid] ** 0.5 for cid in ranked), "thickness": 1}
+    note = "Shapley values, summed over rounds."
+    if any(errors.values()):
+        bars["error_y"] = {"array": short(errors[cid] for cid in ranked), "thickness": 1}
         note += " Whiskers are one standard error."
-    layout = {"xaxis": named_axis("Client, best first"), "yaxis": up | {"zeroline": True}}
-    charts = [Chart("Contributions", [bars], layout, note + first_of(len(ranked), len(totals)))]
+    layout = {"xaxis": named_axis("Client, best first"), "yaxis": up}
+    return Chart("Contributions", [bars], layout, note + first_of(len(ranked), len(totals)))
+
+
+def _courses(values: _Values, up: Spec) -> list[Chart]:
     rounds = sorted({number for own in values.values() for number in own})
-    if len(rounds) > 1 and len(values) <= _MOST_LINES:
-        lines = [
-            {
-                "type": "scatter",
-                "mode": "lines",
-                "name": plain(cid),
-                "x": rounds,
-                "y": short(accumulate(values[cid].get(number, 0.0) for number in rounds)),
-                "line": pen(place),
-                "hovertemplate": "Client %{fullData.name}: %{y} by round %{x}<extra></extra>",
-            }
-            for place, cid in enumerate(sorted(values, key=lambda cid: (len(cid), cid)))
-        ]
-        across = axis(measures.ROUNDS, rounds[-1] - rounds[0])
-        over_time = {"xaxis": across, "yaxis": up, "showlegend": True}
-        charts.append(Chart("Contributions so far", lines, over_time, "A line for each client."))
-    return charts
+    if len(rounds) < 2 or len(values) > _MOST_LINES:
+        return []
+    lines = [
+        {
+            "type": "scatter",
+            "mode": "lines",
+            "name": str(cid),
+            "x": rounds,
+            "y": short(accumulate(values[cid].get(number, 0.0) for number in rounds)),
+            "line": pen(place),
+            "hovertemplate": "Client %{fullData.name}: %{y} by round %{x}<extra></extra>",
+        }
+        for place, cid in enumerate(sorted(values))
+    ]
+    across = axis(measures.ROUNDS, rounds[-1] - rounds[0])
+    layout = {"xaxis": across, "yaxis": up, "showlegend": True}
+    return [Chart("Contributions so far", lines, layout, "A line for each client.")]

@@ -67,7 +67,8 @@ def curves(set_ups: Sequence[SetUp], x: Measure, y: Measure, title: str = "") ->
         across |= {"type": "log", "title": {"text": f"{x.title} (log scale)"}, "dtick": 1}
     # Bands go first, so that none covers a line.
     traces.sort(key=lambda trace: "fill" not in trace)
-    return Chart(title, traces, {"xaxis": across, "yaxis": axis(y)})
+    from_zero = {"rangemode": "tozero"} if y in (measures.EPSILON, measures.SPARSITY) else {}
+    return Chart(title, traces, {"xaxis": across, "yaxis": axis(y) | from_zero})
 
 
 def _traces(found: Band, position: int, name: str) -> list[Spec]:

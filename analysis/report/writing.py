@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from importlib.util import find_spec
@@ -84,6 +84,7 @@ def _render(title: str, set_ups: Sequence[SetUp], problems: list[str]) -> str:
         summary=tables.summary(set_ups),
         differing=differing,
         shared=shared,
+        outline=_outline(shared),
         scores=curve_tabs(set_ups, measures.SCORES),
         losses=curve_tabs(set_ups, measures.LOSSES),
         spent=[c for name, y in spent.items() if (c := curves(set_ups, measures.ROUNDS, y, name))],
@@ -91,6 +92,14 @@ def _render(title: str, set_ups: Sequence[SetUp], problems: list[str]) -> str:
         problems=problems,
         plotly=_plotly_script(),
     )
+
+
+def _outline(shared: Mapping[str, str]) -> str:
+    """The main facts, as far as all set-ups agree on them."""
+    known = {**shared, "data.source": Path(shared.get("data.source", "")).name}
+    facts = {"data.source": "Data", "model.name": "Model", "strategy.name": "Strategy"}
+    facts |= {"partition.clients": "Clients", "privacy.delta": "Delta"}
+    return " · ".join(f"{word}: {known[key]}" for key, word in facts.items() if known.get(key))
 
 
 def _close_up(set_up: SetUp, run: RunRecord, problems: list[str]) -> CloseUp:
