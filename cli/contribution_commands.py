@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from umbel.cli import frame
+from umbel.cli import frame, report_command
 from umbel.cli.analysis_commands import Run
-from umbel.cli.report_command import leave_report
 
 log = logging.getLogger(__name__)
 
@@ -68,4 +67,4 @@ def contributions(
             valuation = value_clients(run, options, device, changes=table, progress=progress)
         write_contributions(run, valuation)
         log.info("%s", describe(run, valuation))
-        leave_report(run)
+        report_command.leave_report(run)
