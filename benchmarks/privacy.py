@@ -29,15 +29,13 @@ from umbel.simulation import simulate
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def finals(example: str, seeds: int) -> pd.DataFrame:
-    file, changes = EXAMPLES / f"{example}.toml", {"simulation.threads": 1}
-    runs = (simulate(file, changes=changes | {"seed": seed}) for seed in range(seeds))
-    return pd.DataFrame([run.metrics.iloc[-1] for run in runs])
+def final(example: str) -> pd.Series:
+    changes = {"simulation.threads": 1, "evaluation.every": 10**6}
+    return simulate(EXAMPLES / f"{example}.toml", changes=changes).metrics.iloc[-1]
 
 
-def row(label: str, found: pd.DataFrame) -> list[str]:
-    each = ", ".join(f"{100 * accuracy:.1f}" for accuracy in found.test_accuracy)
-    return [label, f"{found.test_accuracy.mean():.1%} ({each})", f"{found.epsilon.max():.4f}"]
+def row(label: str, found: pd.Series) -> list[str]:
+    return [label, f"{found.test_accuracy:.2%}", f"{found.epsilon:.4f}"]
 
 
 def recipe() -> str:
@@ -47,12 +45,12 @@ def recipe() -> str:
     for _ in range(15 * 250):
         theirs.step(noise_multiplier=1.3, sample_rate=1 / 250)
     note = f"Opacus' accountant gives {theirs.get_epsilon(1e-5):.4f} for these steps."
-    rows = [row("private-opacus", finals("private-opacus", 3))]
+    rows = [row("private-opacus", final("private-opacus"))]
     return markdown("Opacus' recipe", ["Example", "Test accuracy", "Epsilon"], rows, note)
 
 
 def examples() -> str:
-    rows = [row(name, finals(name, 3)) for name in ("private", "private-clients")]
+    rows = [row(name, final(name)) for name in ("private", "private-clients")]
     return markdown("Whole-run budgets", ["Example", "Test accuracy", "Epsilon"], rows, "")
 
 

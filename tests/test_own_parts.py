@@ -48,7 +48,7 @@ def test_mistakes_in_own_parts_are_named():
         run_small(own("compression.up", "Exact", missing=1))
     with pytest.raises(InputError, match="cannot load 'test_own_parts:absent'"):
         run_small(own("strategy", "absent"))
-    with pytest.raises(RunError, match="no_vector failed.*should return a tensor"):
+    with pytest.raises(RunError, match=r"no_vector failed.*should return a tensor"):
         run_small(own("strategy", "no_vector"))
 
 

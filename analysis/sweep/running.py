@@ -1,9 +1,8 @@
 """Running a sweep's trials side by side, each in a process of its own."""
 
+import importlib
 import itertools
 import multiprocessing
-import os
-import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -16,6 +15,7 @@ from umbel.analysis.sweep.plan import SetUp
 from umbel.analysis.sweep.trial_process import Pipe, run_trial
 from umbel.common.devices import resolve_devices
 from umbel.common.schema import usable_cores
+from umbel.simulation.pool_grid import can_fork
 
 _STOP_S = 10.0
 
@@ -44,9 +44,9 @@ def run_trials(
     trials: Sequence[Trial], devices: Sequence[str], ended: Callable[[Trial, str], None]
 ) -> None:
     """`ended` is told of each trial, with the reason if it failed."""
-    # A server that has imported everything, and touched no GPU, saves each trial seconds.
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload([run_trial.__module__, "torch._dynamo"])
+    if fork := can_fork(resolve_devices(devices[0])[0]):
+        importlib.import_module("torch._dynamo")  # Or each trial would, at its first step.
+    context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
     waiting, free = list(reversed(trials)), list(reversed(devices))
     running: dict[int, _Running] = {}
     try:
@@ -54,8 +54,7 @@ def run_trials(
             while waiting and free:
                 trial, device = waiting.pop(), free.pop()
                 ours, theirs = context.Pipe(duplex=False)
-                arguments = trial, device, dict(os.environ), theirs
-                (process := context.Process(target=run_trial, args=arguments)).start()  # type: ignore[attr-defined]
+                (process := context.Process(target=run_trial, args=(trial, device, theirs))).start()
                 theirs.close()
                 running[process.sentinel] = _Running(trial, process, ours, device)
             ready = wait(list(running))

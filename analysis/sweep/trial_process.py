@@ -30,13 +30,12 @@ else:
 log = logging.getLogger(__name__)
 
 
-def run_trial(trial: Trial, device: str, environment: dict[str, str], failure: Pipe) -> None:
+def run_trial(trial: Trial, device: str, failure: Pipe) -> None:
     """All output goes to the trial's log, and the reason of a failure also into `failure`."""
     threading.Thread(target=exit_with_parent, daemon=True).start()
     # The sweep passes an interrupt on, once.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.environ.update(environment)
     with trial.log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

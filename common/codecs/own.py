@@ -1,4 +1,4 @@
-"""The user's own codecs. The body is a checksum of the codec's name and arguments, and its bytes."""
+"""The user's own codecs. The body is a checksum of the name and arguments, then their bytes."""
 
 import json
 import struct
