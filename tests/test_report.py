@@ -93,6 +93,8 @@ def test_a_sweep_keeps_its_order_and_lone_clients_show_their_own_scores(tmp_path
     alone = written_set_up(tmp_path / "a", "Alone", 1)
     metrics = "round,test_accuracy,personal_accuracy\n1,0.1,0.8\n"
     written_run(alone / "repeat-1", metrics, keys='personalisation.local = ["all"]')
+    whole = {"format_version": 1, "figures": {"test_accuracy": 0.3}}
+    (alone / "repeat-1/whole-test.json").write_text(json.dumps(whole))
     written_set_up(tmp_path / "b", "Waiting", 2)
     shared = written_set_up(tmp_path / "c", "FedAvg", 0)
     for repeat in (10, 9):
@@ -106,7 +108,9 @@ def test_a_sweep_keeps_its_order_and_lone_clients_show_their_own_scores(tmp_path
     assert [set_up.name for set_up in set_ups] == ["FedAvg", "Alone", "Waiting"]
     assert tables.summary(set_ups)["Accuracy"] == [("50.00%", ""), ("80.00%", ""), None]
     assert band(set_ups[1].runs, "round", "test_accuracy").mean == [0.8]
-    assert "not started" in page_of(tmp_path)
+    page = page_of(tmp_path)
+    assert "not started" in page
+    assert "the clients of Alone average: Accuracy 30.00%" in page
 
 
 def test_a_run_is_drawn_wherever_its_files_stop(tmp_path):

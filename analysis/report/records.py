@@ -15,6 +15,8 @@ from umbel.common.experiment import leaves
 from umbel.common.files import check_format_version
 from umbel.common.run_plan import EXPERIMENT_FILE
 
+WHOLE_TEST_FILE = "whole-test.json"
+
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
@@ -71,6 +73,8 @@ class RunRecord:
     status: str
     reason: str
     rows: list[dict[str, float]]
+    # For a sweep's lone clients: the mean of their models' figures on everybody's test rows.
+    on_whole_test: dict[str, float]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -83,8 +87,10 @@ class RunRecord:
             rows = [numbers(row) | {"round": int(row["round"])} for row in read_rows(path)]
         for row in rows:
             row["bytes"] = row.get("bytes_up", 0) + row.get("bytes_down", 0)
+        with blaming(path := folder / WHOLE_TEST_FILE):
+            whole = numbers(read_json(path).get("figures", {}))
         status, reason = str(facts.get("status")), str(facts.get("reason") or "")
-        return cls(folder, settings, is_alone, status, reason, rows)
+        return cls(folder, settings, is_alone, status, reason, rows, whole)
 
     def column_for(self, name: str) -> str:
         """The clients' own models stand in for the global one, if they train alone."""

@@ -35,6 +35,15 @@ def progress(set_up: SetUp) -> str:
     return ", ".join(f"{count} {status}" for status, count in statuses.items()) or "not started"
 
 
+def on_whole_test(set_up: SetUp) -> str:
+    """How lone clients do on the test that the other set-ups take, if that was measured."""
+    for measure in (measures.ACCURACY, measures.RMSE):
+        found = (run.on_whole_test.get(measure.column) for run in set_up.counted)
+        if values := [value for value in found if value is not None]:
+            return f"{measure.title} {' ± '.join(filter(None, measure.mean_and_spread(values)))}"
+    return ""
+
+
 def settings(set_ups: Sequence[SetUp]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The settings that differ, with each set-up's value; and those that all share."""
     keys = dict.fromkeys(key for set_up in set_ups for run in set_up.runs for key in run.settings)

@@ -81,6 +81,7 @@ def _render(title: str, set_ups: Sequence[SetUp], problems: list[str]) -> str:
         begun=begun,
         pen=pen,
         progress=tables.progress,
+        on_whole_test=tables.on_whole_test,
         summary=tables.summary(set_ups),
         differing=differing,
         shared=shared,

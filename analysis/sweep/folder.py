@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from umbel.analysis.report.records import read_json
+from umbel.analysis.report.records import WHOLE_TEST_FILE, read_json
 from umbel.analysis.report.set_ups import SET_UP_FILE
 from umbel.analysis.sweep.plan import Plan, SetUp
 from umbel.common.contribution_schema import Contributions
@@ -17,7 +17,7 @@ from umbel.common.files import write_json
 from umbel.common.folders import check_writable
 from umbel.common.run_plan import EXPERIMENT_FILE, RunPlan, check_unused, plan_run
 
-SWEEP_FILE, WHOLE_TEST_FILE = "sweep.json", "whole-test.json"
+SWEEP_FILE = "sweep.json"
 
 
 @dataclass(frozen=True)

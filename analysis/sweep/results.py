@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import pandas as pd
 
-from umbel.analysis.report.records import RunRecord, read_json
-from umbel.analysis.sweep.folder import WHOLE_TEST_FILE, Trial
+from umbel.analysis.report.records import WHOLE_TEST_FILE, RunRecord, read_json
+from umbel.analysis.sweep.folder import Trial
 from umbel.common.errors import InputError
 from umbel.common.experiment import leaves
 from umbel.common.files import write_atomically
@@ -49,7 +49,8 @@ class Results:
                 guarded = table.convert_dtypes().rename(columns=as_text)
                 for column in guarded.select_dtypes(["string", "object"]):
                     guarded[column] = guarded[column].map(_guarded)
-                text = guarded.to_csv(index=False, lineterminator="\n")
+                # With a bare newline, some Pythons leave a cell's carriage return unquoted.
+                text = guarded.to_csv(index=False, lineterminator="\r\n")
                 write_atomically(out / f"{name}.csv", text.encode())
 
 

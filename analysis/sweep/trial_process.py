@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 
 from umbel.analysis.contributions import value_clients, write_contributions
-from umbel.analysis.sweep.folder import WHOLE_TEST_FILE, Trial
+from umbel.analysis.report.records import WHOLE_TEST_FILE
+from umbel.analysis.sweep.folder import Trial
 from umbel.common.errors import InputError, RunError
 from umbel.common.evaluation import evaluate
 from umbel.common.files import write_json
