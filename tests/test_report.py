@@ -108,6 +108,8 @@ def test_a_sweep_keeps_its_order_and_lone_clients_show_their_own_scores(tmp_path
     assert [set_up.name for set_up in set_ups] == ["FedAvg", "Alone", "Waiting"]
     assert tables.summary(set_ups)["Accuracy"] == [("50.00%", ""), ("80.00%", ""), None]
     assert band(set_ups[1].runs, "round", "test_accuracy").mean == [0.8]
+    assert band(set_ups[0].runs, "bytes", "test_accuracy")
+    assert band(set_ups[1].runs, "bytes", "test_accuracy") is None
     page = page_of(tmp_path)
     assert "not started" in page
     assert "the clients of Alone average: Accuracy 30.00%" in page

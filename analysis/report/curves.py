@@ -25,8 +25,8 @@ def band(runs: Sequence[RunRecord], x: str, y: str) -> Band | None:
     """Repeats differ in their bytes and times, so each is read off at the others' points."""
     curves = []
     for run in runs:
-        column = run.column_for(y)
-        if points := [(row[x], row[column]) for row in run.rows if x in row and column in row]:
+        across, up = run.column_for(x), run.column_for(y)
+        if points := [(row[across], row[up]) for row in run.rows if across in row and up in row]:
             curves.append(np.array(points).T)
     if not curves:
         return None

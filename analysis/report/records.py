@@ -93,7 +93,11 @@ class RunRecord:
         return cls(folder, settings, is_alone, status, reason, rows, whole)
 
     def column_for(self, name: str) -> str:
-        """The clients' own models stand in for the global one, if they train alone."""
+        """Lone clients' models stand in for the global one. Empty if nothing does."""
+        is_baseline = self.is_alone or self.settings.get("strategy.name") == "sequential"
+        # A baseline's messages are only the simulator's way of running it.
+        if is_baseline and name.startswith("bytes"):
+            return ""
         own = name.replace("test_", "personal_")
         return own if self.is_alone and self.last(own) is not None else name
 
