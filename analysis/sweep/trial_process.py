@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 
 from umbel.analysis.contributions import value_clients, write_contributions
-from umbel.analysis.sweep.folder import WHOLE_TEST_FILE, Trial
+from umbel.analysis.report.records import WHOLE_TEST_FILE
+from umbel.analysis.sweep.folder import Trial
 from umbel.common.errors import InputError, RunError
 from umbel.common.evaluation import evaluate
 from umbel.common.files import write_json
@@ -30,13 +31,12 @@ else:
 log = logging.getLogger(__name__)
 
 
-def run_trial(trial: Trial, device: str, environment: dict[str, str], failure: Pipe) -> None:
+def run_trial(trial: Trial, device: str, failure: Pipe) -> None:
     """All output goes to the trial's log, and the reason of a failure also into `failure`."""
     threading.Thread(target=exit_with_parent, daemon=True).start()
     # The sweep passes an interrupt on, once.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.environ.update(environment)
     with trial.log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
