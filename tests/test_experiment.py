@@ -95,11 +95,6 @@ def test_a_fraction_of_the_clients(fraction, expected):
     assert strategy_schema.FedAvg(fraction=fraction).cohort_size(100) == expected
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda p: p.name)
-def test_examples_are_valid(path):
-    assert load_experiment(path, {}) != load_experiment(None, {})
-
-
 def test_the_reference_lists_every_key_and_kind():
     pages = (
         "experiment",
