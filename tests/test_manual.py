@@ -72,7 +72,9 @@ def test_every_example_trains(file, require_data, tmp_path, monkeypatch):
     set_ups = plan_sweep(file, {}).set_ups
     if "sweep" in read_toml(file):
         # One of each model and data set, as the rest differ in numbers alone.
-        kinds = {(s.experiment.data.source, s.experiment.model.name, s.baseline): s for s in set_ups}
+        kinds = {
+            (s.experiment.data.source, s.experiment.model.name, s.baseline): s for s in set_ups
+        }
         set_ups = list(kinds.values())[-1:] if file.stem != "track-main" else kinds.values()
     for set_up in set_ups:
         experiment, table = set_up.experiment, set_up.experiment.table()
@@ -90,7 +92,7 @@ def _small_cifar(root):
     (folder := root / "cifar10" / "cifar-10-batches-py").mkdir(parents=True)
     pixels = np.random.default_rng(0).integers(256, size=(120, 3072), dtype=np.uint8)
     for name in ("test_batch", *(f"data_batch_{number}" for number in range(1, 6))):
-        (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": [*range(10)] * 12}, 2))
+        (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": [*range(10)] * 12}, 4))
     return root
 
 
