@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from umbel.common import schema
+from umbel.common.arrays import Tensors
 from umbel.common.errors import RunError
 from umbel.common.evaluation import placement
 from umbel.common.examples import Examples
@@ -26,8 +27,9 @@ def adapt(
     train: schema.Train,
     task: Task,
     seed: int,
+    masks: Tensors,
 ) -> None:
-    """Take plain SGD steps at the inner rate, in place."""
+    """Take plain SGD steps at the inner rate, in place. What is pruned stays so."""
     device, dtype = placement(model)
     train = train.model_copy(update={"steps": settings.adapt_steps})
     plan = plan_batches(len(examples), train, stream(seed, "batches"))
@@ -39,6 +41,7 @@ def adapt(
     def step(index: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
+        gradients.apply_masks(dict(model.named_parameters()), masks)
 
     optimizer.zero_grad()
     batches = (examples.batch(rows, device, dtype) for rows in order.split(plan.sizes))

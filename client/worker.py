@@ -160,11 +160,10 @@ class Worker:
                 reply[jobs.ON_TRAINING_DATA] = self._score("train", cid, "global_train")
             if (personal := experiment.personalisation) and personal.adapt_steps:
                 position = jobs.position(jobs.record(content, jobs.CONFIG, ConfigRecord), cid)
-                seed, share = (
-                    derive(experiment.seed, "adapting", *position),
-                    self._share("train", cid),
-                )
-                adapt(self.model, share, personal, experiment.train, self.problem.task, seed)
+                seed, mask = derive(experiment.seed, "adapting", *position), download.mask
+                masks = {} if mask is None else self.layout.views(mask.to(self._device))
+                share, task = self._share("train", cid), self.problem.task
+                adapt(self.model, share, personal, experiment.train, task, seed, masks)
                 reply[jobs.ADAPTED] = self._score("test", cid, "personal")
             if self.save_to:
                 save_model(self.model, self.save_to(cid))

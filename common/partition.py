@@ -62,6 +62,9 @@ class Partition:
                 Shares(np.arange(sum(sizes)), np.array([sum(sizes)] if is_pooled else sizes))
                 for sizes in data.sizes
             )
+            # The last rows are for validation, and a site's file may be sorted by its label.
+            for cid in range(len(train.sizes)) if experiment.validation_share else ():
+                stream(experiment.seed, "validation", cid).shuffle(train[cid].numpy())
             return cls(train, test)
         if isinstance(experiment.partition, SavedPartition):
             saved, wanted = cls._load(experiment.partition, data), experiment.data.train_examples

@@ -51,6 +51,12 @@ class Problem:
             raise InputError(
                 "semi_supervised: guesses are of classes, and this label is a quantity"
             )
+        semi = experiment.semi_supervised
+        if semi and semi.objective == "oracle" and (data.train_labels() < 0).any():
+            raise InputError(
+                "semi_supervised.objective: the oracle needs every row's true label, and some have "
+                'none; use "labels-only"'
+            )
         names = [codec.code for codec in experiment.compression.own_codecs]
         found = {name: find_function(name, code_folder, "compression") for name in names}
         problem = cls(experiment, data, Partition.of(experiment, data), task, found)

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from umbel.common import combinations
-from umbel.common.compression_schema import Compression, Pruning
+from umbel.common.compression_schema import Compression, Pruning, SubFedAvg
 from umbel.common.data_schema import IMAGE_SETS, Data, Partition
 from umbel.common.durations import to_milestones, to_steps
 from umbel.common.learning_schema import Blending, Diversity, Personalisation, SemiSupervised
@@ -307,6 +307,12 @@ class Experiment(Section):
     @property
     def counts_steps(self) -> bool:
         return self.timing.is_on or isinstance(self.strategy, Asynchronous)
+
+    @property
+    def validation_share(self) -> float:
+        """Of each client's training rows: the last ones, which it does not train on."""
+        user = self.pruning if isinstance(self.pruning, SubFedAvg) else self.blending
+        return user.validation if user else 0.0
 
     def privacy_of(self, unit: Literal["example", "client"]) -> Privacy | None:
         return self.privacy if self.privacy and self.privacy.unit == unit else None

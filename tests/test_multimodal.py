@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
 import torch
-from helpers import rows, same_bits, saved_model
+from helpers import built_in, rows, same_bits, saved_model
 from test_compression import both_ways
 from test_own_data import patients, run, save, write_experiment
 from torch import nn
 
 from umbel.common import InputError
+from umbel.common.data.loading import load_data
+from umbel.common.experiment import load_experiment
+from umbel.common.problem import Problem
+from umbel.common.training.batches import training_count
 from umbel.common.training.blending import changes, head_weights, score
 from umbel.server.aggregation import Mean, ScoredMean, Update
 
@@ -126,3 +130,29 @@ def test_what_is_missing_or_out_of_line_is_named(tmp_path):
     refused(files, "body.csv 120, habits.csv 119")
     (folder / "habits.csv").unlink()
     refused(files, "lacks habits.csv, the modality 'habits'")
+
+
+def test_keys_of_data_reach_whichever_file_has_the_column(tmp_path):
+    files = FILES | {"body": {"file": "body.csv", "label": "outcome"}}
+    data = {"source": views(tmp_path / "views", patients()), "modalities": files, "label": None}
+    model = run(data | {"drop": ["smoker"], "numeric": ["age"]}, BLENDED).model
+    assert [branch.fc1.in_features for branch in model.branches] == [2, 3]
+    with pytest.raises(InputError, match="there is no column 'smokr'"):
+        run(data | {"drop": ["smokr"]}, BLENDED)
+
+
+def test_a_site_sorted_by_label_validates_on_all_its_classes(tmp_path):
+    sites = [save(patients().sort_values("outcome"), tmp_path / f"{n}.csv") for n in range(2)]
+    keys = {"sites": sites, "label": "outcome"}
+    settings = load_experiment({"data": keys, "blending": {"clients": False}}, {})
+    problem = Problem.of(settings, load_data(settings.data, tmp_path), tmp_path)
+    for cid in range(2):
+        labels = problem.training_share(cid).labels
+        assert labels[training_count(settings, len(labels)) :].unique().tolist() == [0, 1, 2]
+    assert sorted(problem.partition.train[0].tolist()) == list(range(len(labels)))
+
+
+def test_the_built_in_views_load_without_a_warning(require_data, caplog):
+    require_data("mfeat")
+    assert built_in("mfeat").input_shape == (649,)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]

@@ -112,3 +112,24 @@ def test_an_unknown_layer_lists_the_known_ones():
         run_small({"personalisation.local": ["fc9"]})
     with pytest.raises(InputError, match="no weights in 'norm'"):
         run_small({"personalisation.local": ["norm"]})
+
+
+def test_the_hessian_free_difference_sees_one_dropout_mask():
+    model = nn.ParameterDict({"w": torch.zeros(100, dtype=torch.float64)})
+
+    def linear(model, batch):
+        (loss := nn.functional.dropout(model["w"]).sum()).backward()
+        return loss.detach()
+
+    rows = torch.arange(3)
+    Meta(Personalisation(method="hessian-free")).rule(linear, dict(model))(model, (rows, rows))
+    # No curvature, so this is the outer gradient: 0 where dropped, and else 2.
+    assert set(model["w"].grad.tolist()) == {0, 2}
+
+
+def test_adapting_brings_no_pruned_weight_back(tmp_path):
+    run_small({"pruning.method": "feddip", "personalisation.save": True}, out=tmp_path)
+    shared = saved_model(tmp_path)["fc1.weight"]
+    own = safetensors.torch.load_file(tmp_path / "personal/client-0.safetensors")["fc1.weight"]
+    assert not torch.equal(own, shared)
+    assert not own[shared == 0].any()

@@ -283,3 +283,26 @@ def test_a_table_without_any_label_is_refused(tmp_path):
     source = save(patients().drop(columns="outcome"), tmp_path / "t.csv")
     with pytest.raises(InputError, match="no training example has a label"):
         run({"source": source}, {"semi_supervised": {}})
+
+
+def test_the_oracle_is_refused_where_true_labels_are_missing(tmp_path):
+    table = patients()
+    table.loc[50:, "outcome"] = None
+    with pytest.raises(InputError, match="the oracle needs every row's true label"):
+        run({"source": save(table, tmp_path / "t.csv")}, {"semi_supervised.objective": "oracle"})
+
+
+def test_the_strong_view_of_token_numbers_only_zeroes_some():
+    view = Views(False, None, np.random.default_rng(0)).strong(torch.full((8, 50), 7))
+    assert view.dtype == torch.int64
+    assert view.unique().tolist() == [0, 7]
+
+
+def test_with_labels_alone_the_measured_gradient_ignores_unlabelled_rows():
+    changes = {"semi_supervised.labels": "clients", "semi_supervised.objective": "labels-only"}
+    changes |= {"diversity.of": "gradients", "rounds": 1}
+    none, every = (
+        run_small(SEMI | changes | {"semi_supervised.threshold": threshold}).metrics.diversity[0]
+        for threshold in (1.0, 0.0)
+    )
+    assert none == every

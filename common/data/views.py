@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from umbel.common.data.encoding import Kind
 from umbel.common.data.holding import format_of, kind_of
 from umbel.common.data.labels import sort_keys
-from umbel.common.data.source import AbsentError, Column, Format, Indices, Json, Source
+from umbel.common.data.source import AbsentError, Column, Indices, Json, Source
 from umbel.common.data.stream import Inputs, held_if_small
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing
@@ -94,10 +95,16 @@ def open_source(path: Path, settings: Data) -> Views:
 
 
 def agree(settings: Data, reports: Mapping[str, Json]) -> Json:
-    views = {}
-    for name, file in _files(settings).items():
-        own = {f"{site}, {file}": report.get(name, {}) for site, report in reports.items()}
-        views[name] = _format(file).agree(_keys(settings, name), own)
+    views, files = {}, _files(settings)
+    by_view = {
+        name: {f"{site}, {file}": report.get(name, {}) for site, report in reports.items()}
+        for name, file in files.items()
+    }
+    tables = {name: own for name, own in by_view.items() if _kind(files[name]) == "table"}
+    narrowed = _keys_by_table(settings, tables) if tables else {}
+    for name, own in by_view.items():
+        keys = narrowed.get(name) or _keys(settings, name)
+        views[name] = format_of(_kind(files[name])).agree(keys, own)
         if "moments" in views[name]:
             raise InputError(
                 f"data.modalities.{name}: images must be saved as floats to join others"
@@ -118,13 +125,28 @@ def _files(settings: Data) -> dict[str, str]:
     return {name: view.file for name, view in (settings.modalities or {}).items() if view.file}
 
 
-def _format(file: str) -> Format:
-    return format_of("npz" if file.lower().endswith(".npz") else "table")
+def _kind(file: str) -> Kind:
+    return "npz" if file.lower().endswith(".npz") else "table"
 
 
 def _keys(settings: Data, name: str) -> Data:
-    view = (settings.modalities or {})[name]
-    return settings.model_copy(update={"label": view.label or settings.label, "drop": view.drop})
+    views = settings.modalities or {}
+    view, others = views[name], (other.label for other in views.values() if other.label)
+    label = view.label or settings.label
+    if label is None and _kind(view.file or "") == "table":
+        # A table must be told a label's name, even to find that it has none.
+        label = next(others, None)
+    drop = settings.drop if view.drop is None else view.drop
+    return settings.model_copy(update={"label": label, "drop": drop})
+
+
+def _keys_by_table(settings: Data, reports: Mapping[str, Mapping[str, Json]]) -> dict[str, Data]:
+    """A key of [data] may name the columns of any of the files, and each takes only its own."""
+    from umbel.common.tables.agreement import column_names, without_columns
+
+    columns = {name: column_names(own) for name, own in reports.items()}
+    every = set[str]().union(*columns.values())
+    return {name: without_columns(_keys(settings, name), every - columns[name]) for name in columns}
 
 
 def _side_by_side(parts: Sequence[Inputs], rows: Tensor) -> Tensor:

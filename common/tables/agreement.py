@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import fsum, sqrt
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -27,6 +28,7 @@ from umbel.common.tables.words import DEFAULT_TEXT_FEATURES, identify_vectors
 
 _log = logging.getLogger(__name__)
 
+KeysT = TypeVar("KeysT", bound=TableKeys)
 _BySite = dict[str, ColumnReport]
 _PREFERRED: list[Found] = ["numeric", "date", "categorical", "sequence", "text", "identifier"]
 _HOLDS = {"numeric": "numbers", "date": "dates"}
@@ -60,6 +62,24 @@ def agree(settings: TableKeys, reports: Mapping[str, Json]) -> Json:
     if texts:
         columns.append(_bag(settings, texts, _common_vectors(settings, sites)))
     return dump_features(columns, left_out)
+
+
+def column_names(reports: Mapping[str, Json]) -> set[str]:
+    """Of the columns that any site has reported or dropped."""
+    sites = [_validated(site, report) for site, report in reports.items()]
+    return {name for site in sites for name in (*site.columns, *site.dropped)}
+
+
+def without_columns(settings: KeysT, names: Collection[str]) -> KeysT:
+    """The keys, less what they say about these columns."""
+
+    def kept(titles: Iterable[str] | None) -> list[str]:
+        return [title for title in titles or () if comparable(title) not in names]
+
+    described = settings.columns or {}
+    lists = {key: kept(getattr(settings, key)) for key in ("drop", *KEYS_OF_KIND)}
+    columns = {title: described[title] for title in kept(described)}
+    return settings.model_copy(update={**lists, "columns": columns})
 
 
 def declared(settings: TableKeys) -> Json:

@@ -37,9 +37,13 @@ def find_header(path: Path, sample: list[Record], settings: TableKeys) -> Header
     if settings.header is not None:
         header = _given_header(path, rows, settings.header)
     elif _counts_up(rows[0]):
-        last = len(rows[0]) - 1
-        _log.warning(f"{path}: the first row numbers the columns, so they are named 0 to {last}")
-        header = Header([str(index) for index in range(last + 1)], 1, True)
+        header = Header([str(index) for index in range(len(rows[0]))], 1, True)
+        # Whoever names the label by its number knows.
+        if settings.label not in header.names:
+            last = header.names[-1]
+            _log.warning(
+                f"{path}: the first row numbers the columns, so they are named 0 to {last}"
+            )
     else:
         index = _header_index(rows, settings.label)
         header = Header([re.sub(GUARDED, r"\1", name) for name in rows[index]], index + 1, False)

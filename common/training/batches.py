@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from umbel.common import schema
-from umbel.common.compression_schema import SubFedAvg
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,8 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 def training_count(experiment: schema.Experiment, examples: int) -> int:
     """How many of a client's rows it trains on. The rest are for validation."""
-    user = experiment.pruning if isinstance(experiment.pruning, SubFedAvg) else experiment.blending
-    return examples if user is None else max(1, examples - max(1, int(examples * user.validation)))
+    share = experiment.validation_share
+    return max(1, examples - max(1, int(examples * share))) if share else examples
 
 
 def batch_sizes(examples: int, settings: schema.Train, batch_norm: bool) -> tuple[list[int], int]:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from umbel.common.arrays import Tensors
 from umbel.common.examples import Batch
 from umbel.common.learning_schema import Personalisation
+from umbel.common.randomness import seeded_torch
 from umbel.common.training.gradients import GradientRule
 from umbel.common.training.technique import Technique
 
@@ -38,7 +39,12 @@ class Meta(Technique):
             _, first = gradient_at(start, 0.0, inner)
             loss, gradient = gradient_at(first, -alpha, outer)
             for part in curved:
-                (_, ahead), (_, behind) = (gradient_at(gradient, d, part) for d in (delta, -delta))
+                # Other dropout masks on the two sides would swamp so small a difference.
+                seed, sides = int(torch.randint(2**62, ())), []
+                for distance in (delta, -delta):
+                    with seeded_torch(seed, tensors[0].device):
+                        sides.append(gradient_at(gradient, distance, part)[1])
+                ahead, behind = sides
                 gradient = [
                     slope - (a - b) * (alpha / (2 * delta))
                     for slope, a, b in zip(gradient, ahead, behind, strict=True)

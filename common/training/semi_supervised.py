@@ -36,6 +36,9 @@ class Views:
         return moved(inputs, draw_moves(len(inputs), self._kinds, inputs.shape, self._rng))
 
     def strong(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim != 4 and not inputs.is_floating_point():
+            # Such as token numbers, to which no noise can be added.
+            return inputs * (torch.rand_like(inputs, dtype=torch.float32) > _DROPPED)
         if inputs.ndim != 4:
             return inputs * (torch.rand_like(inputs) > _DROPPED) + _NOISE * torch.randn_like(inputs)
         images = self.weak(inputs).float()

@@ -138,11 +138,13 @@ class Trainer:
         model, weights = self._model.train(), [self._weights[name] for name in self._layout.weights]
         buffers = {name: value.clone() for name, value in model.named_buffers()}
         total = torch.zeros(self._layout.size, dtype=self._layout.dtype, device=self._device)
+        if (semi := self._experiment.semi_supervised) and semi.objective == "labels-only":
+            examples = examples.subset((examples.labels >= 0).nonzero()[:, 0])
         is_known, size = examples.labels >= 0, self._settings.batch_size
         with seeded_torch(job.seed, self._device):
             for kind, labelled in ((is_known, len(examples)), (~is_known, 0)):
                 objective = gradients.supervised(self._task.loss)
-                if self._experiment.semi_supervised:
+                if semi:
                     part = replace(job, plan=replace(job.plan, labelled=labelled))
                     technique = technique_for(self._experiment, self._task, model, part, examples)
                     objective = technique.objective(objective)
