@@ -6,6 +6,7 @@ from umbel.common.errors import one_line
 from umbel.common.holdings import named_labels
 from umbel.common.partition import measured_skew
 from umbel.common.problem import Problem
+from umbel.common.terminal import aligned
 
 _MOST_CLIENTS, _MOST_CLASSES = 40, 12
 
@@ -31,11 +32,9 @@ def holdings_table(problem: Problem) -> str:
     if len(sizes) > _MOST_CLIENTS:
         rows.append(["..."] + [""] * (len(rows[0]) - 1))
     rows.append(["all", f"{sizes.sum():,}", f"{held_out.sum():,}", *cells(holdings.sum(0))])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
     return "\n".join(
         [
-            *lines,
+            *aligned(rows),
             "",
             f"Sizes: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):,.0f}",
             f"Measured skew: {measured_skew(holdings):.3f} "

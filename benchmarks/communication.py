@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from harness.parts import parse_parts
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CODECS = {
@@ -131,13 +132,10 @@ def draw(out: Path, tables: dict[str, list[Setup]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["silo", "prune", "personal", "curves"])
     parser.add_argument("--out", type=Path, default=Path("runs/communication"))
     parser.add_argument("--jobs", type=int, default=1)
-    options = parser.parse_args()
-    tables = {
-        title: rows for title, rows in TABLES.items() if title.split(":")[0] in options.tables
-    }
+    options = parse_parts(parser, ["silo", "prune", "personal", "curves"])
+    tables = {title: rows for title, rows in TABLES.items() if title.split(":")[0] in options.parts}
     runs = {
         folder_of(options.out, setup, seed): (setup, seed)
         for setups in tables.values()
@@ -153,7 +151,7 @@ def main() -> None:
         list(pool.map(lambda job: run(options.out, *job), unfinished))
     for title, setups in tables.items():
         print_table(options.out, title, setups)
-    if "curves" in options.tables:
+    if "curves" in options.parts:
         draw(options.out, {title: rows for title, rows in tables.items() if "curves" in title})
 
 

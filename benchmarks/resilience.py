@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness import kills
+from harness.parts import parse_parts
 from harness.processes import BenchmarkError, Child, MemoryWatch, free_port, module, wait
 from harness.table import gigabytes, verdict
 
@@ -74,15 +75,12 @@ def large() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--seed", type=int, default=0, help="of the kills' moments and victims")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
-        parser.error(f"no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    arguments = parse_parts(parser, PARTS)
     with tempfile.TemporaryDirectory(prefix="umbel-resilience-") as folder:
         parts = {"kills": lambda: kills.run(50, arguments.seed, Path(folder))}
         parts |= {"crowd": crowd, "memory": memory, "large": large}
-        for name in arguments.parts or PARTS:
+        for name in arguments.parts:
             print(parts[name](), flush=True)
 
 

@@ -94,7 +94,7 @@ def partition(
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(help="The run folder.", show_default=False)],
+    run: frame.Run,
     data: Annotated[
         Path, typer.Argument(help="A table, images or an .npz file.", show_default=False)
     ],

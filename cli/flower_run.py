@@ -15,6 +15,7 @@ from umbel.common.experiment import parse_changes
 from umbel.common.flower_internals import bundle_folder
 from umbel.common.run_plan import RunPlan, default_folder, plan_run
 from umbel.common.sections import Section, parse
+from umbel.common.terminal import log_to
 
 app = ServerApp()
 
@@ -30,9 +31,7 @@ class RunConfig(Section):
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    logger = logging.getLogger("umbel")
-    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
-    logger.setLevel(logging.INFO)
+    logger = log_to(logging.StreamHandler(sys.stdout))
     try:
         config = parse(RunConfig, dict(context.run_config), "--run-config")
         plan = _read_plan(config, bundle_folder(grid))

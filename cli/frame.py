@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from umbel.common.errors import InputError, RunError
-from umbel.common.terminal import write_line
+from umbel.common.terminal import log_to, write_line
 
 if TYPE_CHECKING:
     from umbel.common.run_plan import RunPlan
@@ -20,6 +20,7 @@ File = Annotated[
     Path | None,
     typer.Argument(help="The experiment. Without it, the digits demo runs.", show_default=False),
 ]
+Run = Annotated[Path, typer.Argument(help="The run folder.", show_default=False)]
 Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.lr=0.1."),
@@ -77,9 +78,7 @@ class _Printer(logging.Handler):
 
 @contextmanager
 def command(on_interrupt: str, quiet: bool = False) -> Iterator[None]:
-    logger = logging.getLogger("umbel")
-    logger.handlers, logger.propagate = [_Printer()], False
-    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    logger = log_to(_Printer(), logging.WARNING if quiet else logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

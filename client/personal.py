@@ -1,19 +1,14 @@
-"""Adapting a model to one client, and saving it."""
-
-from pathlib import Path
+"""Adapting a model to one client."""
 
 import torch
 from torch import nn
 
 from umbel.common import schema
 from umbel.common.arrays import Tensors
-from umbel.common.errors import RunError
 from umbel.common.evaluation import placement
 from umbel.common.examples import Examples
-from umbel.common.files import FORMAT_VERSION, write_atomically
 from umbel.common.learning_schema import Personalisation
 from umbel.common.randomness import seeded_torch, stream
-from umbel.common.storage import serialise_tensors
 from umbel.common.task import Task
 from umbel.common.training import gradients
 from umbel.common.training.batches import plan_batches
@@ -48,12 +43,3 @@ def adapt(
     with seeded_torch(seed, device):
         for _ in steps(model, batches, rule, step):
             pass
-
-
-def save_model(model: nn.Module, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RunError(f"cannot make {path.parent}: {error.strerror}") from None
-    header = {"format_version": str(FORMAT_VERSION)}
-    write_atomically(path, serialise_tensors(model.state_dict(), header))

@@ -13,7 +13,7 @@ from torch import nn
 
 from umbel.client import quafl, sub_fedavg
 from umbel.client.link import Link
-from umbel.client.personal import adapt, save_model
+from umbel.client.personal import adapt
 from umbel.client.state import StateStore
 from umbel.common import jobs, wire
 from umbel.common.arrays import Tensors, to_record, to_tensors
@@ -22,12 +22,14 @@ from umbel.common.devices import has_room, threads
 from umbel.common.evaluation import Score, evaluate
 from umbel.common.examples import Examples
 from umbel.common.flower_internals import filled
+from umbel.common.folders import make_folder
 from umbel.common.jobs import Ticket
 from umbel.common.layout import Snapshot, check_entries, copy_into
 from umbel.common.masks import Mask, masked
 from umbel.common.pace import Pace
 from umbel.common.problem import Problem
 from umbel.common.randomness import derive
+from umbel.common.storage import save_tensors
 from umbel.common.training.batches import has_batch_norm
 from umbel.common.training.control import Control
 from umbel.common.training.job import Download, Job, Trained
@@ -166,7 +168,8 @@ class Worker:
                 adapt(self.model, share, personal, experiment.train, task, seed, masks)
                 reply[jobs.ADAPTED] = self._score("test", cid, "personal")
             if self.save_to:
-                save_model(self.model, self.save_to(cid))
+                make_folder((path := self.save_to(cid)).parent)
+                save_tensors(path, self.model.state_dict())
         if download.is_packed:
             self._store.keep(cid, Ticket.read(content), download.state, reply)
         return reply

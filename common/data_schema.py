@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from umbel.common.errors import suggest
 from umbel.common.own_code import is_code
-from umbel.common.sections import BelowOne, Count, Positive, Section, key_error
+from umbel.common.sections import BelowOne, Count, Fraction, Positive, Section, key_error
 from umbel.common.table_schema import TableKeys
 
 IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "svhn", "celeba")
@@ -145,7 +145,7 @@ class ClassPartition(Partition):
 
 class MainClassPartition(Partition):
     scheme: Literal["main-class"] = "main-class"
-    skew: Annotated[float, Field(ge=0, le=1)] = 0.4
+    skew: Fraction = 0.4
 
 
 class ColumnPartition(Partition):

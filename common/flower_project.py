@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.errors import InputError, suggest
-from umbel.common.experiment import Table, read_toml
+from umbel.common.experiment import Table, leaves, read_toml
 
 # As in Flower's own simulation.
 _DEFAULT_NODES = 2
@@ -54,17 +54,14 @@ def _table(table: Table, file: Path, *keys: str) -> Table:
     return table
 
 
-def _flattened(table: Table, origin: str, prefix: str = "") -> Iterator[tuple[str, Scalar]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, origin, f"{prefix}{key}.")
-        elif isinstance(value, Scalar):
-            yield prefix + key, value
-        else:
+def _flattened(table: Table, origin: str) -> Iterator[tuple[str, Scalar]]:
+    for key, value in leaves(table):
+        if not isinstance(value, Scalar):
             raise InputError(
-                f"{origin}: {prefix}{key} should be a number, a string, true or false, "
+                f"{origin}: {key} should be a number, a string, true or false, "
                 "as a run config holds nothing else"
             )
+        yield key, value
 
 
 def _check_change(config: dict[str, Scalar], key: str, value: Scalar) -> None:

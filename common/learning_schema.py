@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from umbel.common.sections import Count, NonNegative, Positive, Section
+from umbel.common.sections import Count, Fraction, NonNegative, Positive, Section
 
 
 class SemiSupervised(Section):
@@ -12,7 +12,7 @@ class SemiSupervised(Section):
     labelled: Count | None = None
     labelled_classes: Count | None = None
     objective: Literal["consistency", "self-training", "oracle", "labels-only"] = "consistency"
-    threshold: Annotated[float, Field(ge=0, le=1)] = 0.95
+    threshold: Fraction = 0.95
     flip: bool = False
 
     @property

@@ -32,6 +32,12 @@ def save_tree(path: Path, tree: Tree) -> None:
     write_atomically(path, serialise_tree(tree))
 
 
+def save_tensors(path: Path, tensors: Tensors) -> None:
+    """As a plain state dict, which any program can load."""
+    # One key only: safetensors orders several at random, so equal models would differ as files.
+    write_atomically(path, serialise_tensors(tensors, {"format_version": str(FORMAT_VERSION)}))
+
+
 def load_tree(path: Path) -> Tree:
     try:
         return parse_tree(path.read_bytes(), str(path))

@@ -4,9 +4,16 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from umbel.common.sections import BelowOne, Count, NonNegative, Positive, Section, Share, key_error
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
+from umbel.common.sections import (
+    BelowOne,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    key_error,
+)
 
 
 class Link(Section):

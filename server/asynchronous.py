@@ -1,12 +1,10 @@
 """What the strategies share whose jobs outlast a round."""
 
-import logging
 from collections.abc import Callable, Collection
 
 from flwr.app import Error, Message, MessageType, MetricRecord
 
 from umbel.common import jobs
-from umbel.common.errors import listing
 from umbel.common.flower_internals import NODE_UNAVAILABLE
 from umbel.common.storage import Tree
 from umbel.server.driver import Orders, RoundResult
@@ -15,8 +13,6 @@ from umbel.server.outcomes import Outcomes
 from umbel.server.replies import Phase, next_attempt
 from umbel.server.shelf import Shelf
 from umbel.server.strategy import FedAvg
-
-log = logging.getLogger(__name__)
 
 # How often the server looks whether an absent client is back.
 POLL_S = 0.05
@@ -76,10 +72,7 @@ class Asynchronous(FedAvg):
     ) -> bool:
         """Whether enough of the lacking clients came back in time."""
         runtime, wait_s = self._runtime, self._quorum.wait_s
-        log.warning(
-            "Below the quorum of %d; waiting up to %g s for --cid %s",
-            *(self._quorum.count, wait_s, listing(sorted(lacking()))),
-        )
+        self._quorum.warn(sorted(lacking()))
         until = runtime.now() + wait_s
         while not is_enough():
             if runtime.now() >= until:

@@ -23,6 +23,12 @@ class Quorum:
     count: int = 0
     wait_s: float = 0.0
 
+    def warn(self, lacking: Iterable[int]) -> None:
+        log.warning(
+            "Below the quorum of %d; waiting up to %g s for --cid %s",
+            *(self.count, self.wait_s, listing(lacking)),
+        )
+
 
 class Exchange:
     """Sends messages at once, then gives their replies one at a time, in the same order.
@@ -77,10 +83,7 @@ class Exchange:
                 if until is None:
                     until = now + self._quorum.wait_s
                     lacking = [self._cid(m) for key, m in rest if found[key] != Standing.READY]
-                    log.warning(
-                        "Below the quorum of %d; waiting up to %g s for --cid %s",
-                        *(self._quorum.count, self._quorum.wait_s, listing(lacking)),
-                    )
+                    self._quorum.warn(lacking)
                 if now >= until:
                     self.is_stalled = True
                     return

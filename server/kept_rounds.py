@@ -8,10 +8,11 @@ from typing import Self
 
 import safetensors.torch
 
-from umbel.common.errors import InputError, RunError
-from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.errors import InputError
+from umbel.common.files import check_format_version, write_json
+from umbel.common.folders import make_folder
 from umbel.common.layout import Layout, Snapshot
-from umbel.common.storage import serialise_tensors
+from umbel.common.storage import save_tensors
 from umbel.server.aggregation import Update
 
 ROUNDS_FOLDER, _INDEX = "rounds", "round.json"
@@ -19,7 +20,7 @@ ROUNDS_FOLDER, _INDEX = "rounds", "round.json"
 
 def keep_initial(run: Path, layout: Layout, model: Snapshot) -> None:
     """The model that round 1 starts from, whether or not that round is kept."""
-    _make(run / ROUNDS_FOLDER)
+    make_folder(run / ROUNDS_FOLDER)
     KeptRound(run / ROUNDS_FOLDER, layout)._save("initial", model)
 
 
@@ -28,13 +29,6 @@ def forget_after(run: Path, rounds_done: int) -> None:
     for folder in (run / ROUNDS_FOLDER).glob("*"):
         if folder.name.isdecimal() and int(folder.name) > rounds_done:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _make(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RunError(f"cannot make {folder}: {error.strerror}") from None
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,7 @@ class KeptRound:
     def begin(cls, run: Path, number: int, layout: Layout, start: Snapshot) -> Self:
         kept = cls(run / ROUNDS_FOLDER / f"{number:06}", layout)
         shutil.rmtree(kept.folder, ignore_errors=True)
-        _make(kept.folder)
+        make_folder(kept.folder)
         kept._save("start", start)
         return kept
 
@@ -93,8 +87,7 @@ class KeptRound:
     def end(self, model: Snapshot) -> None:
         self._save("global", model)
         entries = [vars(participant) for participant in self.participants]
-        index = {"format_version": FORMAT_VERSION, "participants": entries}
-        write_atomically(self.folder / _INDEX, json.dumps(index, indent=1).encode())
+        write_json(self.folder / _INDEX, {"participants": entries})
 
     def load(self, name: str) -> Snapshot:
         try:
@@ -103,8 +96,7 @@ class KeptRound:
             raise InputError(f"{self._path(name)} is missing or damaged: {error}") from None
 
     def _save(self, name: str, model: Snapshot) -> None:
-        header = {"format_version": str(FORMAT_VERSION)}
-        write_atomically(self._path(name), serialise_tensors(self._layout.tensors(model), header))
+        save_tensors(self._path(name), self._layout.tensors(model))
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"

@@ -77,13 +77,6 @@ class QuAFL(Asynchronous):
         self._outcomes.step_share = share
         return self._step(number, Blend(mean, share, phase.coordinator.model.buffers))
 
-    def _is_below_quorum(self) -> bool:
-        """A client that dropped out, or whose answer serves a later round, is not missed."""
-        outcomes = self._outcomes
-        present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
-        outcomes.quorum = max(min(self._quorum.count, present), 1)
-        return len(outcomes.used) < outcomes.quorum
-
     def _has_quorum(self) -> bool:
         return self._min_clients - len(self._away()) >= self._quorum.count
 

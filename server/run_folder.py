@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 
 from umbel.common.arrays import Tensors
 from umbel.common.errors import InputError
-from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.files import check_format_version, write_atomically, write_json
 from umbel.common.holdings import holdings_record
 from umbel.common.problem import Problem
 from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
-from umbel.common.storage import Tree, load_tree, save_tree, serialise_tensors
+from umbel.common.storage import Tree, load_tree, save_tensors, save_tree
 from umbel.server.coordinator import new_run_id
 from umbel.server.kept_rounds import forget_after
 from umbel.server.rows import CLIENTS_COLUMNS, METRICS_COLUMNS
@@ -94,7 +94,7 @@ class RunFolder:
         if not data.encoding.from_sites:
             problem.partition.save(self.path, data)
         if holdings := holdings_record(problem):
-            self._save_record("holdings.json", holdings)
+            write_json(self.path / "holdings.json", holdings)
         self._checkpoint.parent.mkdir(exist_ok=True)
         self.metrics = Table(self.path / "metrics.csv", METRICS_COLUMNS, rounds_done)
         self.clients = Table(self.path / "clients.csv", CLIENTS_COLUMNS, rounds_done)
@@ -112,7 +112,7 @@ class RunFolder:
     def set_status(self, status: str, reason: str = "") -> None:
         self._is_finished = status == "finished"
         self._facts |= {"status": status, "reason": reason or None}
-        write_atomically(self.path / "run.json", f"{json.dumps(self._facts, indent=2)}\n".encode())
+        write_json(self.path / "run.json", self._facts)
 
     def save_checkpoint(self, state: Tree) -> None:
         self.shelf.write()
@@ -125,13 +125,11 @@ class RunFolder:
         self.shelf.tidy()
 
     def save_model(self, state_dict: Tensors) -> None:
-        # One key only: safetensors orders several at random, so equal models would differ as files.
-        header = {"format_version": str(FORMAT_VERSION)}
-        write_atomically(self.path / "model.safetensors", serialise_tensors(state_dict, header))
+        save_tensors(self.path / "model.safetensors", state_dict)
 
     def save_sparsity(self, kept: Mapping[str, tuple[float, int]]) -> None:
         layers = [{"name": name, "kept": k, "weights": size} for name, (k, size) in kept.items()]
-        self._save_record("sparsity.json", {"layers": layers})
+        write_json(self.path / "sparsity.json", {"layers": layers})
 
     def close(self) -> None:
         try:
@@ -139,14 +137,10 @@ class RunFolder:
         finally:
             self._lock.release()
 
-    def _save_record(self, name: str, record: Mapping[str, object]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **record})
-        write_atomically(self.path / name, f"{text}\n".encode())
-
     def _read_facts(self) -> dict[str, Any]:
         path = self.path / "run.json"
         if not path.exists() and not self._checkpoint.exists():
-            return {"format_version": FORMAT_VERSION, "run_id": f"{new_run_id():x}"}
+            return {"run_id": f"{new_run_id():x}"}
         try:
             facts: dict[str, Any] = json.loads(path.read_bytes())
             version = int(facts["format_version"])

@@ -1,31 +1,28 @@
 """FedAvg as a Flower Strategy. Every other strategy is this class with other parts."""
 
-import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from pydantic import BeforeValidator, field_validator
 
 from umbel.common import jobs
 from umbel.common import strategy_schema as schema
-from umbel.common.arrays import to_tensors
-from umbel.common.compression_schema import Compression, FedDip, Pruning, SubFedAvg
-from umbel.common.errors import InputError, NonFiniteError, PayloadError, RunError
-from umbel.common.layout import Layout, Snapshot
+from umbel.common.errors import NonFiniteError, PayloadError, RunError
+from umbel.common.layout import Snapshot
 from umbel.common.problem import Problem
 from umbel.common.randomness import stream
-from umbel.common.sections import Section, parse
+from umbel.common.sections import parse
 from umbel.common.storage import Tree
 from umbel.server.aggregation import Aggregator, Update, build_aggregator
 from umbel.server.clock import Calendar, Clock
 from umbel.server.company import Company
-from umbel.server.coordinator import Coordinator, new_run_id
+from umbel.server.coordinator import Coordinator
 from umbel.server.driver import Orders, RoundResult, drive
 from umbel.server.exchange import Exchange, Quorum
+from umbel.server.guest_rounds import GuestRounds, Techniques
 from umbel.server.outcomes import (
     BELOW_QUORUM,
     Outcome,
@@ -33,27 +30,12 @@ from umbel.server.outcomes import (
     evaluation_figures,
     weighted_means,
 )
-from umbel.server.recipe import Recipe
 from umbel.server.replies import Phase
 from umbel.server.runtime import Runtime, runtime_of
 from umbel.server.shelf import Shelf
 from umbel.server.validation import check_loss, only_record, read_report
 
 log = logging.getLogger(__name__)
-
-
-class _Techniques(Section):
-    compression: Compression
-    pruning: Annotated[Pruning, BeforeValidator(Pruning.pick)]
-
-    @field_validator("pruning")
-    @classmethod
-    def _check_global(cls, pruning: Pruning) -> Pruning:
-        if isinstance(pruning, SubFedAvg):
-            raise ValueError(
-                "sub-fedavg acts between a client's epochs, so it needs Umbel's client"
-            )
-        return pruning
 
 
 class FedAvg(Strategy):
@@ -88,9 +70,9 @@ class FedAvg(Strategy):
         settings |= {"weighting": weighting, "mu": mu}
         given = {key: value for key, value in settings.items() if value is not None}
         self._settings = parse(self._section, given, type(self).__name__)
-        techniques = {"compression": dict(compression or {}), "pruning": dict(pruning or {})}
-        self._techniques = parse(_Techniques, techniques, type(self).__name__)
-        self._buffers = buffers
+        sections = {"compression": dict(compression or {}), "pruning": dict(pruning or {})}
+        techniques = parse(Techniques, sections, type(self).__name__)
+        self._as_guest = GuestRounds(self._settings, techniques, seed, buffers)
         self._rounds: int | None = None
         self._seed, self._evaluate_clients = seed, evaluate_clients
         self._min_clients = max(min_clients, clients_per_round or 1)
@@ -193,11 +175,9 @@ class FedAvg(Strategy):
             return update
 
         outcomes.train = self._phase.read_all(replies, fold)
-        present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
-        outcomes.quorum = max(min(self._quorum.count, present), 1)
         is_stalled = isinstance(replies, Exchange) and replies.is_stalled
         may_go_on = company is not None and company.needs_no_updates and not is_stalled
-        if len(outcomes.used) < outcomes.quorum and not may_go_on:
+        if self._is_below_quorum() and not may_go_on:
             outcomes.is_stalled = is_stalled
             return self._skip(server_round)
         self._phase.commit()
@@ -296,6 +276,13 @@ class FedAvg(Strategy):
         means = weighted_means(outcome.report for outcome in used)
         return ArrayRecord(dict(coordinator.arrays)), MetricRecord({**means, **coordinator.figures})
 
+    def _is_below_quorum(self) -> bool:
+        """A client that dropped out, or whose answer serves a later round, is not missed."""
+        outcomes = self._outcomes
+        present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
+        outcomes.quorum = max(min(self._quorum.count, present), 1)
+        return len(outcomes.used) < outcomes.quorum
+
     def _skip(self, number: int) -> RoundResult:
         used, needed = self._outcomes.used, self._outcomes.quorum
         have = f"{len(used)} of the {needed} updates it needs" if used else "no usable update"
@@ -313,7 +300,7 @@ class FedAvg(Strategy):
         self, kind: str, server_round: int, arrays: ArrayRecord, config: ConfigRecord, clients: int
     ) -> Phase:
         if self._coordinator is None:
-            self._coordinator = self._coordinator_for_app(arrays, clients)
+            self._coordinator = self._as_guest.coordinator(arrays, clients, self._rounds)
         else:
             # A subclass or a wrapping strategy may have changed the model.
             self._coordinator.adopt(arrays)
@@ -324,21 +311,3 @@ class FedAvg(Strategy):
         config = ConfigRecord({**config, jobs.ROUND: server_round})
         self._phase = Phase(kind, config, self._coordinator, self._runtime)
         return self._phase
-
-    def _coordinator_for_app(self, arrays: ArrayRecord, clients: int) -> Coordinator:
-        """For somebody's own Flower app, where the arrays are all that is known of the model."""
-        compression, pruning = self._techniques.compression, self._techniques.pruning
-        rounds = self._rounds or (pruning.end_round if isinstance(pruning, FedDip) else 1)
-        if rounds is None:
-            raise InputError("pruning.end_round is needed when another strategy runs the rounds")
-        recipe = Recipe(self._settings, compression, pruning, self._seed, rounds, clients)
-        layout = Layout.of_state(state := to_tensors(arrays), self._buffers)
-        told = {
-            "compression": compression.model_dump(),
-            "layout": layout.describe(),
-            "seed": self._seed,
-        }
-        briefing = jobs.Briefing(json.dumps(told), ArrayRecord()) if recipe.is_packed else None
-        return Coordinator(
-            recipe, layout, layout.snapshot(state), run_id=new_run_id(), briefing=briefing
-        )

@@ -15,7 +15,7 @@ COLOURS = (
     *("#2563c9", "#e07b00", "#1a9572", "#c7384f", "#8a5cc7"),
     *("#3aa9cf", "#8c6239", "#d668b4", "#7d9119", "#5c6672"),
 )
-BLUE, ORANGE, GREEN, RED = COLOURS[:4]
+BLUE, _, GREEN, RED = COLOURS[:4]
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _TICKS = {
     "share": {"tickformat": ".1~%", "hoverformat": ".2%"},

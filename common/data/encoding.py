@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from umbel.common.errors import InputError
-from umbel.common.files import FORMAT_VERSION, check_format_version, write_atomically
+from umbel.common.files import FORMAT_VERSION, check_format_version, write_json
 from umbel.common.sections import Positive, Section, parse
 
 ENCODING_FILE = "encoding.json"
@@ -53,8 +53,7 @@ class Encoding(Section):
         return self.model_dump(exclude_none=True) | ({"site_sizes": []} if self.from_sites else {})
 
     def save(self, folder: Path) -> None:
-        text = json.dumps(self.model_dump(exclude_none=True), indent=1)
-        write_atomically(folder / ENCODING_FILE, f"{text}\n".encode())
+        write_json(folder / ENCODING_FILE, self.model_dump(exclude_none=True))
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:

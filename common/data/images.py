@@ -14,8 +14,8 @@ from pydantic import Field, model_validator
 from umbel.common.data import pixel_moments
 from umbel.common.data.decoding import open_image, read_pixels
 from umbel.common.data.image_files import ARCHIVE_SUFFIXES, ImageFiles, find_images
-from umbel.common.data.pixel_moments import Checked, PixelMoments
-from umbel.common.data.source import Column, Indices, Json, fold
+from umbel.common.data.pixel_moments import PixelMoments
+from umbel.common.data.source import Column, Exchanged, Indices, Json, fold
 from umbel.common.data.stream import Inputs, held_if_small
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing
@@ -29,7 +29,7 @@ _MOST_KEPT_SIDE, _MOST_CHOSEN_SIDE, _MOST_SIDE = 256, 128, 4096
 _MEASURED_SIDE = 128
 
 
-class _Report(Checked):
+class _Report(Exchanged):
     # The height and width of the image of median area, and whether the others have them too.
     size: Annotated[list[Annotated[int, Field(ge=1, lt=2**31)]], Field(min_length=2, max_length=2)]
     is_one_size: bool

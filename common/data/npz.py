@@ -14,8 +14,8 @@ from pydantic import Field, model_validator
 
 from umbel.common.data import pixel_moments
 from umbel.common.data.image_files import READ_ERRORS
-from umbel.common.data.pixel_moments import Checked, PixelMoments
-from umbel.common.data.source import AbsentError, Column, Indices, Json, fold
+from umbel.common.data.pixel_moments import PixelMoments
+from umbel.common.data.source import AbsentError, Column, Exchanged, Indices, Json, fold
 from umbel.common.data.stream import Inputs
 from umbel.common.data_schema import Data
 from umbel.common.errors import InputError, listing, suggest
@@ -26,7 +26,7 @@ _TEST_NAMES = ("test", "val", "valid", "validation")
 _MOST_BYTES, _MOST_ROW_VALUES = 2**34, 2**26
 
 
-class _Report(Checked):
+class _Report(Exchanged):
     shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=8)]
     # Only images of bytes have these.
     moments: PixelMoments | None

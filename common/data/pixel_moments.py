@@ -5,26 +5,18 @@ from typing import Annotated, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from umbel.common.data.source import Indices, Json
-from umbel.common.errors import InputError, one_line
+from umbel.common.data.source import Exchanged, Indices, Json, first_problem
+from umbel.common.errors import InputError
 
 _MOST_SAMPLED = 1000
 
 Level = Annotated[float, Field(ge=0, le=255)]
+ReportT = TypeVar("ReportT", bound=Exchanged)
 
 
-class Checked(BaseModel):
-    """JSON from another machine."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-
-CheckedT = TypeVar("CheckedT", bound=Checked)
-
-
-class PixelMoments(Checked):
+class PixelMoments(Exchanged):
     count: Annotated[int, Field(ge=0, lt=2**40)]
     means: list[Level]
     deviations: list[Level]
@@ -36,19 +28,19 @@ class PixelMoments(Checked):
         return self
 
 
-def check_reports(kind: type[CheckedT], reports: Mapping[str, Json]) -> dict[str, CheckedT]:
+def check_reports(kind: type[ReportT], reports: Mapping[str, Json]) -> dict[str, ReportT]:
     if not reports:
         raise InputError("no site has reported on its data")
-    return {site: check(kind, report, f"{site}: its report") for site, report in reports.items()}
-
-
-def check(kind: type[CheckedT], given: Json, what: str) -> CheckedT:
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = one_line(f"{'.'.join(map(str, first['loc']))} {first['msg']}")
-        raise InputError(f"{what} is malformed, or of another kind of data ({problem})") from None
+    checked = {}
+    for site, report in reports.items():
+        try:
+            checked[site] = kind.model_validate(report)
+        except ValidationError as error:
+            raise InputError(
+                f"{site}: its report is malformed, or of another kind of data "
+                f"({first_problem(error)})"
+            ) from None
+    return checked
 
 
 def sample(rows: Indices) -> Indices:

@@ -11,10 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from umbel.common.data.stream import Inputs
 from umbel.common.data_schema import Data
-from umbel.common.errors import InputError
+from umbel.common.errors import InputError, one_line
 
 Json = dict[str, Any]
 Indices = NDArray[np.int64]
@@ -22,6 +23,19 @@ Indices = NDArray[np.int64]
 
 class AbsentError(InputError):
     """A source has no such column or array."""
+
+
+class Exchanged(BaseModel):
+    """JSON that may come from another machine."""
+
+    model_config = ConfigDict(
+        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True
+    )
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return one_line(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}", 200)
 
 
 def fold(text: str) -> str:

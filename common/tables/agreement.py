@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from umbel.common.data.source import Json
+from umbel.common.data.source import Json, first_problem
 from umbel.common.errors import InputError, listing, suggest
 from umbel.common.table_schema import (
     KEYS_OF_KIND,
@@ -20,7 +20,7 @@ from umbel.common.table_schema import (
     TableKeys,
 )
 from umbel.common.tables.cells import comparable, shown
-from umbel.common.tables.features import Feature, dump_features, first_problem
+from umbel.common.tables.features import Feature, dump_features
 from umbel.common.tables.kinds import ENOUGH_VALUES, Found, excluded, fixed_kinds
 from umbel.common.tables.reports import ColumnReport, Report
 from umbel.common.tables.table import category_of

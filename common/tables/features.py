@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
-from umbel.common.data.source import Json
+from umbel.common.data.source import Exchanged, Json, first_problem
 from umbel.common.errors import InputError, listing, one_line
 from umbel.common.table_schema import (
     MOST_CATEGORIES,
@@ -24,14 +24,6 @@ Length = Annotated[int, Field(ge=0, le=MOST_POSITIONS)]
 Size = Annotated[int, Field(ge=0, le=MOST_INPUTS)]
 # The standardised date, then a sine and a cosine for each of the year, the week and the day.
 DATE_INPUTS = 7
-
-
-class Exchanged(BaseModel):
-    """JSON that may come from another machine."""
-
-    model_config = ConfigDict(
-        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True
-    )
 
 
 class Feature(Exchanged):
@@ -67,11 +59,6 @@ class Features(Exchanged):
     shape: list[int]
     columns: Annotated[list[Feature], Field(min_length=1, max_length=MOST_COLUMNS)]
     left_out: Names = Field(default=[])
-
-
-def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    return one_line(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}", 200)
 
 
 def shape_of(columns: list[Feature]) -> list[int]:

@@ -11,16 +11,10 @@ from umbel.common.tables.cells import Cells, Grid, check_bytes, check_size, comp
 from umbel.common.tables.delimited import read_delimited
 from umbel.common.tables.workbooks import read_workbook
 
-_DELIMITED = (".csv", ".tsv", ".txt", ".data")
 _WORKBOOKS = (".xlsx", ".xlsm")
 _PARQUET = (".parquet", ".pq")
 # Recognised only to say what to do with them.
 _REFUSED = (".xls", ".ods")
-SUFFIXES = (*_DELIMITED, *(f"{suffix}.gz" for suffix in _DELIMITED), *_PARQUET, *_WORKBOOKS)
-
-
-def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES + _REFUSED)
 
 
 def read_grid(path: Path, settings: TableKeys) -> Grid:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from umbel.common.data.source import Indices, Json
+from umbel.common.data.source import Exchanged, Indices, Json
 from umbel.common.errors import InputError
 from umbel.common.table_schema import (
     MOST_CATEGORIES,
@@ -21,7 +21,6 @@ from umbel.common.tables.features import (
     LONGEST_NAME,
     Alphabet,
     Categories,
-    Exchanged,
     Length,
     Name,
     Names,
