@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from umbel.client.desk import Desk
 from umbel.client.dialler import Dialler
 from umbel.client.hosting import client_context, failure_reply
-from umbel.common import crossing, wire
+from umbel.common import crossing, jobs, wire
 from umbel.common.address import DEFAULT_ADDRESS, parse_address
 from umbel.common.credentials import Credentials, client_name
 from umbel.common.errors import InputError, PayloadError, RunError, one_line
@@ -78,4 +78,6 @@ def _answer(app: ClientApp, assembly: wire.Assembly, context: Context, desk: Des
         # A turn of split learning is one job, however many batches it has.
         if reply.has_content() and crossing.ACTIVATIONS not in reply.content:
             kind, seconds = message.metadata.message_type, time.perf_counter() - started
+            if crossing.GRADIENT in message.content:
+                seconds = jobs.number(jobs.receipt(reply.content), jobs.DURATION)
             log.info("Client %d finished a job (%s) in %.2f s", cid, kind, seconds)

@@ -31,7 +31,9 @@ def cut(model: nn.Module, layer: str) -> Halves:
     layers = dict(model.named_modules())
     valid = [name for name in layers if name in cuts and _is_sound(cuts[name]())]
     problem = f"the model has no layer '{layer}'"
-    if layer in layers:
+    if layer in layers and untraceable:
+        problem = f"the model cannot be cut after '{layer}'"
+    elif layer in layers:
         problem = (
             f"the model cannot be cut after '{layer}', as the layer must run once, exactly one "
             "tensor must cross, and each side needs weights of its own"
@@ -93,6 +95,10 @@ class _Tracer(fx.Tracer):
     def __init__(self) -> None:
         super().__init__()
         self.results: dict[str, list[object]] = {}
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        # A layer with no layers inside holds no cut, so it need not be traceable.
+        return not m._modules or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         result = super().call_module(m, *arguments, **keywords)

@@ -63,9 +63,9 @@ class Skipping(nn.Module):
         return self.head((x + self.block(x)).view(x.size(0), -1)) * self.scale
 
 
-class Branching(nn.Linear):
+class Branching(nn.Sequential):
     def forward(self, x):
-        return super().forward(x if x.sum() > 0 else -x)
+        return self[0](x if x.sum() > 0 else -x)
 
 
 def unsplit_sgd(settings, factory=None):
@@ -157,10 +157,19 @@ def test_the_halves_make_up_the_model(build, layer, last_entry):
 
 
 def test_a_chain_of_untraceable_layers_is_cut_between_them():
-    model, inputs = nn.Sequential(Branching(2, 3), Branching(3, 1)), -torch.ones(1, 2)
+    model = nn.Sequential(Branching(nn.Linear(2, 3)), Branching(nn.Linear(3, 1)))
+    inputs = -torch.ones(1, 2)
     assert torch.equal(cut(model, "0").bottom(inputs), model[0](inputs))
-    with pytest.raises(InputError, match=r"choose from 0; torch.fx cannot trace"):
-        cut(model, "2")
+    with pytest.raises(InputError, match=r"after '0.0'; choose from 0; torch.fx cannot trace"):
+        cut(model, "0.0")
+
+
+def test_a_torchvision_model_is_cut_despite_layers_that_cannot_be_traced():
+    settings = experiment({"model": {"name": "torchvision.shufflenet_v2_x0_5", "freeze": True}})
+    build = find_factory(settings.model, Path())
+    model, inputs = build(IMAGE, 10, freeze=True), torch.randn(2, *IMAGE)
+    bottom, top = cut(model, "net.stage2")
+    assert torch.equal(top(bottom(inputs)), model(inputs))
 
 
 def test_a_wrong_name_lists_the_valid_ones_and_leaves_no_folder(tmp_path):
