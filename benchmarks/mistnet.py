@@ -29,23 +29,22 @@ def accuracy_against_epsilon(bottom: Path, layer: str) -> str:
         file = EXAMPLES / "mistnet.toml"
         last = simulate(file, changes=changes | {"evaluation.every": 10**6}).metrics.iloc[-1]
         print(changes, last.test_accuracy, file=sys.stderr, flush=True)
-        return [f"{last.test_accuracy:.1%}", f"{last.bytes_up / 1e6:.1f} MB"]
+        return [f"{last.bytes_up / 1e6:.1f} MB", f"{last.test_accuracy:.2%}"]
 
     features = cut(lenet5(IMAGE, 10), layer).bottom(torch.zeros(1, *IMAGE)).numel()
-    rows = [
-        [label, ABSENT, "0%", *measured({"strategy.epsilon": None, "strategy.binarise": binarise})]
-        for label, binarise in (("Exact activations", False), ("Bits, not flipped", True))
-    ]
+    rows = []
+    for label, binarise in (("Exact activations", False), ("Bits, not flipped", True)):
+        figures = measured({"strategy.epsilon": None, "strategy.binarise": binarise})
+        rows.append([label, ABSENT, "0%", *figures, ABSENT])
     for epsilon in EPSILONS:
-        budget = [
-            f"{epsilon:g}",
-            f"{epsilon * features:,g}",
-            f"{1 - keep_probability(epsilon):.0%}",
-        ]
-        rows.append([*budget, *measured({"strategy.epsilon": epsilon})])
+        plain, (_, debiased) = (
+            measured({"strategy.epsilon": epsilon, "strategy.debias": on}) for on in (False, True)
+        )
+        flipped = f"{1 - keep_probability(epsilon):.0%}"
+        rows.append([f"{epsilon:g}", f"{epsilon * features:,g}", flipped, *plain, debiased])
     return markdown(
         f"Cut at {layer}: {features:,} features",
-        ["Epsilon per feature", "Per example", "Bits flipped", "Test accuracy", "Uploaded"],
+        ["Epsilon per feature", "Per example", "Flipped", "Uploaded", "Accuracy", "With debias"],
         rows,
         "One run each. The flips are secret, so figures with an epsilon vary from run to run.",
     )

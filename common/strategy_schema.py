@@ -158,6 +158,7 @@ class MistNet(Cut):
     name: Literal["mistnet"] = "mistnet"
     binarise: bool = True
     epsilon: Positive | None = None
+    debias: bool = False
 
     @model_validator(mode="after")
     def _check_bits(self) -> Self:

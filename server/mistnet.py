@@ -36,11 +36,12 @@ class _Bits(Examples):
     """Features that stay packed until a batch needs them."""
 
     shape: torch.Size
-    epsilon: float | None
+    # The epsilon of the flips to correct for, if any.
+    debias: float | None
 
     def batch(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Batch:
         bits = mist.unpack(self.inputs.index_select(0, rows), self.shape).to(device, dtype)
-        inputs = mist.unbiased(bits, self.epsilon) if self.epsilon else bits
+        inputs = mist.unbiased(bits, self.debias) if self.debias else bits
         return inputs, self.labels[rows].to(device)
 
 
@@ -122,7 +123,8 @@ class MistNet(AtCut):
         features, labels = map(torch.cat, zip(*in_order, strict=True))
         if not self._settings.binarise:
             return Examples(features, labels)
-        return _Bits(features, labels, shape=self._cut.shape, epsilon=self._settings.epsilon)
+        debias = self._settings.epsilon if self._settings.debias else None
+        return _Bits(features, labels, shape=self._cut.shape, debias=debias)
 
     def _plan(self, number: int, examples: int) -> Job:
         settings, rng = self._experiment.train, stream(self._seed, "batches", number, SERVER)

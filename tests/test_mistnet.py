@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import nets
 import pytest
 import torch
 from helpers import (
@@ -124,6 +125,22 @@ def test_after_one_upload_the_top_learns_and_the_bottom_keeps_its_bits(mistnet, 
     before = saved_model(pretrained)
     changed = [name for name, value in model.state_dict().items() if not value.equal(before[name])]
     assert changed == ["fc2.weight", "fc2.bias"]
+
+
+@pytest.mark.parametrize(("debias", "values"), [(False, [0, 1]), (True, [-0.581977, 1.581977])])
+def test_the_top_trains_on_bits_or_on_their_unbiased_values(debias, values):
+    seen = set()
+
+    def watched(input_shape, num_classes):
+        model = nets.wide(input_shape, num_classes)
+        model[3].register_forward_pre_hook(
+            lambda layer, inputs: seen.update(inputs[0].unique().tolist() * layer.training)
+        )
+        return model
+
+    changes = {"strategy": {"name": "mistnet", "cut": "2", "epsilon": 1, "debias": debias}}
+    run_small(changes | {"rounds": 1}, model=watched)
+    assert sorted(seen) == pytest.approx(values, abs=1e-5)
 
 
 def test_the_model_is_scored_and_applied_on_bits(mistnet, tmp_path):
