@@ -12,10 +12,14 @@ def why_no_contributions(experiment: Experiment) -> str | None:
             f"under {strategy.name} they start from different models, so their updates cannot be "
             'compared; use strategy.name = "fedavg"'
         )
+    if isinstance(strategy, strategies.Cut):
+        return f"under {strategy.name} none of them trains a whole model"
     if isinstance(experiment.pruning, SubFedAvg):
         return "under sub-fedavg each keeps a network of its own, and no mean is the result"
     if experiment.personalisation and experiment.personalisation.local:
         return "with personalisation.local, only they hold a whole model"
+    if experiment.privacy_of("client"):
+        return "client-level privacy is there to hide what each of them added"
     if semi and semi.labels == "server":
         return 'with semi_supervised.labels = "server", the gain is the server\'s work too'
     return None
@@ -26,7 +30,7 @@ def beyond_mean(experiment: Experiment) -> str | None:
     strategy, pruning = experiment.strategy, experiment.pruning
     is_mean = isinstance(strategy, strategies.FedAvg | strategies.FedProx | strategies.Sequential)
     causes = {
-        strategy.name: not is_mean,
+        "your own strategy" if strategy.name == "own" else strategy.name: not is_mean,
         "blending's weights": experiment.blending is not None and experiment.blending.clients,
         "pruning": isinstance(pruning, FedDip) and pruning.prune,
         "compressed downloads": not isinstance(experiment.compression.down, Identity),

@@ -1,11 +1,14 @@
 """`umbel contributions`."""
 
+import logging
 from typing import Annotated
 
 import typer
 
-from umbel.cli import frame
+from umbel.cli import frame, report_command
 from umbel.cli.analysis_commands import Run
+
+log = logging.getLogger(__name__)
 
 
 def contributions(
@@ -63,4 +66,5 @@ def contributions(
         with showing_progress() as progress:
             valuation = value_clients(run, options, device, changes=table, progress=progress)
         write_contributions(run, valuation)
-        print(describe(run, valuation))
+        log.info("%s", describe(run, valuation))
+        report_command.leave_report(run)

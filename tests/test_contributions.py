@@ -13,11 +13,10 @@ from umbel.analysis import coalition_models, shapley
 from umbel.analysis.coalition_models import CoalitionModels
 from umbel.analysis.contribution_display import describe
 from umbel.analysis.contributions import value_clients
-from umbel.analysis.model_stages import Stages
 from umbel.analysis.trained import TrainedRun
 from umbel.common.contribution_schema import Contributions
 from umbel.common.errors import InputError
-from umbel.common.evaluation import evaluate, outputs_of, placement
+from umbel.common.evaluation import evaluate, outputs_of
 from umbel.common.examples import Examples
 from umbel.common.layout import Layout, Snapshot
 from umbel.common.models import build_model, find_factory
@@ -130,8 +129,7 @@ def test_batches_give_what_one_model_at_a_time_gives(name, tmp_path, monkeypatch
 
     # Room for the weights of only three coalitions.
     monkeypatch.setattr(coalition_models, "_MOST_WEIGHTS", 3 * layout.size)
-    stages = Stages(model, layout, examples.batch(torch.arange(1), *placement(model))[0])
-    batched = CoalitionModels(stages, models, sizes, examples, batch_size=8)
+    batched = CoalitionModels(model, layout, models, sizes, examples, batch_size=8)
     tolerance = (0.03 if "half" in name else 1e-5) * float(expected.abs().max())
     for needed in (None, torch.rand(5, 21, generator=generator) < 0.15):
         found = torch.full_like(expected, torch.nan)
@@ -274,6 +272,8 @@ def test_what_the_server_adds_to_the_mean_is_shared_equally(tmp_path, changes, c
         (KEPT | {"pruning.method": "sub-fedavg", "train.epochs": 2}, "a network of its own"),
         (KEPT | {"personalisation.local": ["head"]}, "only they hold a whole model"),
         (KEPT | {"semi_supervised.labelled": 20, "train.steps": 1}, "the server's work too"),
+        (KEPT | {"privacy": {"unit": "client", "noise": 0.1}}, "hide what each of them added"),
+        ({"strategy": {"name": "split", "cut": "relu1"}}, "none of them trains a whole model"),
     ],
 )
 def test_a_run_that_cannot_be_valued_is_told_why(tmp_path, changes, message):
@@ -311,6 +311,7 @@ def test_the_command_writes_both_files_and_refuses_bad_options(launch, partial_r
     assert (summary["format_version"], summary["options"]["usage"]) == (1, 0.5)
     assert 0 <= len(built_in().test()) / 2 - summary["test_examples"] <= 3
     assert f"{100 * expected.gain:+.2f}" in output
+    assert "Gain in balanced accuracy" in (partial_run / "report.html").read_text()
 
     command("--utility", "loss", "--skip", 1).refuses("skip: counts rows as correct")
     command("--usage", 0.001).refuses("leaves no test row")

@@ -25,8 +25,8 @@ def band(runs: Sequence[RunRecord], x: str, y: str) -> Band | None:
     """Repeats differ in their bytes and times, so each is read off at the others' points."""
     curves = []
     for run in runs:
-        column = run.column_for(y)
-        if points := [(row[x], row[column]) for row in run.rows if x in row and column in row]:
+        across, up = run.column_for(x), run.column_for(y)
+        if points := [(row[across], row[up]) for row in run.rows if across in row and up in row]:
             curves.append(np.array(points).T)
     if not curves:
         return None
@@ -67,7 +67,8 @@ def curves(set_ups: Sequence[SetUp], x: Measure, y: Measure, title: str = "") ->
         across |= {"type": "log", "title": {"text": f"{x.title} (log scale)"}, "dtick": 1}
     # Bands go first, so that none covers a line.
     traces.sort(key=lambda trace: "fill" not in trace)
-    return Chart(title, traces, {"xaxis": across, "yaxis": axis(y)})
+    from_zero = {"rangemode": "tozero"} if y in (measures.EPSILON, measures.SPARSITY) else {}
+    return Chart(title, traces, {"xaxis": across, "yaxis": axis(y) | from_zero})
 
 
 def _traces(found: Band, position: int, name: str) -> list[Spec]:

@@ -15,6 +15,8 @@ from umbel.common.experiment import leaves
 from umbel.common.files import check_format_version
 from umbel.common.run_plan import EXPERIMENT_FILE
 
+WHOLE_TEST_FILE = "whole-test.json"
+
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
@@ -26,7 +28,8 @@ def blaming(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, csv.Error) as e:
-        raise InputError(f"{path} is damaged: {type(e).__name__}: {e}") from None
+        problem = f"it lacks {e}" if isinstance(e, KeyError) else e
+        raise InputError(f"{path} is damaged: {problem}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,30 +68,36 @@ class RunRecord:
     folder: Path
     # The experiment by dotted key, and how it was run.
     settings: dict[str, Any]
+    # Whether clients share no weights, so that the global model means nothing.
+    is_alone: bool
     status: str
     reason: str
     rows: list[dict[str, float]]
+    # For a sweep's lone clients: the mean of their models' figures on everybody's test rows.
+    on_whole_test: dict[str, float]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         facts = read_json(folder / "run.json")
         with blaming(path := folder / EXPERIMENT_FILE):
             settings = dict(leaves(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+            is_alone = "all" in settings.get("personalisation.local", ())
         settings |= {name: facts[name] for name in ("runtime", "device", "passed") if name in facts}
         with blaming(path := folder / "metrics.csv"):
             rows = [numbers(row) | {"round": int(row["round"])} for row in read_rows(path)]
         for row in rows:
             row["bytes"] = row.get("bytes_up", 0) + row.get("bytes_down", 0)
+        with blaming(path := folder / WHOLE_TEST_FILE):
+            whole = numbers(read_json(path).get("figures", {}))
         status, reason = str(facts.get("status")), str(facts.get("reason") or "")
-        return cls(folder, settings, status, reason, rows)
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether clients share no weights, so that the global model means nothing."""
-        return "all" in self.settings.get("personalisation.local", ())
+        return cls(folder, settings, is_alone, status, reason, rows, whole)
 
     def column_for(self, name: str) -> str:
-        """The clients' own models stand in for the global one, if they train alone."""
+        """Lone clients' models stand in for the global one. Empty if nothing does."""
+        is_baseline = self.is_alone or self.settings.get("strategy.name") == "sequential"
+        # A baseline's messages are only the simulator's way of running it.
+        if is_baseline and name.startswith("bytes"):
+            return ""
         own = name.replace("test_", "personal_")
         return own if self.is_alone and self.last(own) is not None else name
 

@@ -1,7 +1,6 @@
 """The tables that compare set-ups: their last figures, and their settings."""
 
 import json
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,6 +35,15 @@ def progress(set_up: SetUp) -> str:
     return ", ".join(f"{count} {status}" for status, count in statuses.items()) or "not started"
 
 
+def on_whole_test(set_up: SetUp) -> str:
+    """How lone clients do on the test that the other set-ups take, if that was measured."""
+    for measure in (measures.ACCURACY, measures.RMSE):
+        found = (run.on_whole_test.get(measure.column) for run in set_up.counted)
+        if values := [value for value in found if value is not None]:
+            return f"{measure.title} {' ± '.join(filter(None, measure.mean_and_spread(values)))}"
+    return ""
+
+
 def settings(set_ups: Sequence[SetUp]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The settings that differ, with each set-up's value; and those that all share."""
     keys = dict.fromkeys(key for set_up in set_ups for run in set_up.runs for key in run.settings)
@@ -60,9 +68,7 @@ def _figure(set_up: SetUp, measure: Measure) -> Figure | None:
     lasts = (run.last(run.column_for(measure.column)) for run in set_up.counted)
     if not (values := [value for value in lasts if value is not None]):
         return None
-    mean, spread = statistics.mean(values), statistics.stdev(values) if len(values) > 1 else 0.0
-    is_felt = measure.text(mean + spread, mean) != measure.text(mean)
-    return Figure(measure.text(mean), measure.text(spread, mean) if is_felt else "")
+    return Figure(*measure.mean_and_spread(values))
 
 
 def _written(value: object) -> str:
