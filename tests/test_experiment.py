@@ -119,7 +119,9 @@ def test_the_reference_lists_every_key_and_kind():
         for inner in section.subsections().values():
             yield from words(inner)
 
-    assert [word for word in words(schema.Experiment) if f"`{word}`" not in reference] == []
+    # A key may stand with its section, as `stop.time_s` does.
+    listed = set(re.findall(r"`(?:\w+\.)?([\w-]+)`", reference))
+    assert [word for word in words(schema.Experiment) if word not in listed] == []
 
 
 @pytest.mark.parametrize(
