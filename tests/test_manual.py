@@ -70,21 +70,19 @@ def test_each_methods_example_is_valid():
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_every_example_trains(file, require_data, tmp_path, monkeypatch):
     set_ups = plan_sweep(file, {}).set_ups
-    if "sweep" in read_toml(file):
-        # One of each model and data set, as the rest differ in numbers alone.
-        kinds = {
-            (s.experiment.data.source, s.experiment.model.name, s.baseline): s for s in set_ups
-        }
-        set_ups = list(kinds.values())[-1:] if file.stem != "track-main" else kinds.values()
+    if file.stem != "track-main":
+        # The other sweeps' set-ups differ from each other, or from that one's, in numbers alone.
+        set_ups = set_ups[:1]
     for set_up in set_ups:
         experiment, table = set_up.experiment, set_up.experiment.table()
         if experiment.data.source == "cifar10":
             monkeypatch.setenv("UMBEL_DATA", str(_small_cifar(tmp_path)))
         elif experiment.data.source != "digits":
             require_data(experiment.data.source)
-        metrics = simulate(file if "own" in str(file) else table, **_briefly(experiment, tmp_path))
-        assert len(metrics.metrics) == 1
-        assert metrics.metrics.test_loss.iloc[-1] > 0
+        source = table if "sweep" in read_toml(file) else file
+        metrics = simulate(source, changes=_briefly(experiment, tmp_path), device="cpu").metrics
+        assert len(metrics) == 1
+        assert metrics.test_loss.iloc[-1] > 0
 
 
 def _small_cifar(root):
@@ -113,7 +111,7 @@ def _briefly(experiment, folder):
         bottom = ROOT / "examples" / "mistnet-pretrain.toml"
         simulate(bottom, changes={"rounds": 1, "data.train_examples": 64}, out=folder / "bottom")
         changes["model.initial_weights"] = str(folder / "bottom")
-    return {"changes": changes, "device": "cpu"}
+    return changes
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -122,7 +120,8 @@ def test_links_and_example_files_exist(page):
     for target in re.findall(r"\]\(([^)]+)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
         if not target.startswith("https://"):
             path, _, anchor = target.partition("#")
-            assert (linked := page.parent / path if path else page).exists(), target
+            linked = page.parent / path if path else page
+            assert linked.exists(), target
             titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert not anchor or anchor in slugs, target
