@@ -55,6 +55,8 @@ class Data(TableKeys):
     # For image folders: the height and width to bring all images to, and 1 for grey or 3 for RGB.
     image_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
     channels: Literal[1, 3] | None = None
+    # For built-in image sets: false leaves pixels between 0 and 1.
+    standardise: bool | None = None
     # For arrays under `declared`.
     input_shape: Annotated[list[Count], Field(min_length=1, max_length=8)] | None = None
 
@@ -108,9 +110,11 @@ class Data(TableKeys):
                 raise key_error(key, "is used only with declared = true")
         if self.declared and not self.classes and self.task != "regression":
             raise key_error("declared", 'needs classes, or task = "regression"')
+        if self.standardise is not None and self.source not in IMAGE_SETS:
+            raise key_error("standardise", "is a choice for the built-in image sets")
         if self.source in IMAGE_SETS:
             # The last three serve data sets that are passed to `simulate`.
-            usable = {"source", "train_examples", "task", "test_share", "split_seed"}
+            usable = {"source", "train_examples", "standardise", "task", "test_share", "split_seed"}
             usable |= {"label", "image_size", "channels"} if self.source == "celeba" else set()
             if idle := sorted(self.model_dump(exclude_none=True).keys() - usable):
                 raise key_error(idle[0], f"is for your own data, not for {self.source}")
@@ -131,6 +135,7 @@ class DirichletPartition(Partition):
     scheme: Literal["dirichlet"] = "dirichlet"
     alpha: Positive = 0.5
     min_examples: Count = 2
+    capped: bool = False
 
 
 class ShardPartition(Partition):

@@ -22,7 +22,11 @@ def deal(labels: Indices, settings: schema.Partition, rng: np.random.Generator) 
     elif isinstance(settings, schema.DirichletPartition):
         _require(total, clients, settings.min_examples, "min_examples")
         for label, count in enumerate(counts):
-            shares = rng.dirichlet(np.full(clients, settings.alpha))
+            has_room = np.ones(clients, bool)
+            if settings.capped:
+                has_room = np.bincount(owners[labels < label], minlength=clients) < total / clients
+            shares = np.zeros(clients)
+            shares[has_room] = rng.dirichlet(np.full(has_room.sum(), settings.alpha))
             owners[labels == label] = in_proportion(count, shares)
         _top_up(owners, clients, settings.min_examples, rng)
     elif isinstance(settings, schema.ClassPartition):

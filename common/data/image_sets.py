@@ -90,6 +90,8 @@ def load(name: str, settings: Data) -> ImageSet:
     folder = _digits_folder() if name == "digits" else find_or_download(name, _DOWNLOADS[name])
     reader = _open(name, folder, settings)
     means, deviations = _MOMENTS.get(name) or pixel_moments.assumed(reader.shape[0])
+    if settings.standardise is False:
+        means, deviations = [0.0], [16.0 if name == "digits" else 255.0]
 
     @cache
     def labels(part: str) -> Tensor:
