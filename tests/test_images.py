@@ -386,3 +386,9 @@ def test_a_set_that_cannot_be_fetched_names_its_files(tmp_path, monkeypatch):
     monkeypatch.setenv("UMBEL_DATA", str(tmp_path))
     with refused("put train_32x32.mat and test_32x32.mat in $UMBEL_DATA/svhn/"):
         image_sets.load("svhn", PLAIN)
+
+
+def test_a_built_in_set_can_stay_between_0_and_1():
+    examples = image_sets.load("digits", Data(standardise=False)).test()
+    inputs, _ = examples.batch(torch.arange(len(examples)), torch.device("cpu"), torch.float32)
+    assert (inputs.min(), inputs.max()) == (0, 1)

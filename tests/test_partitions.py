@@ -136,3 +136,15 @@ def test_another_run_reuses_a_saved_partition(tmp_path):
     other = torch.utils.data.TensorDataset(torch.zeros(300, 2), torch.arange(300) % 2)
     with pytest.raises(InputError, match="is not a partition of this data"):
         run_small(saved, train_data=other)
+
+
+def test_a_capped_client_gets_no_class_once_it_has_its_even_share():
+    labels = np.repeat(np.arange(10), 100)
+
+    def overfilled(capped):
+        settings = schema.DirichletPartition(clients=5, alpha=0.2, capped=capped)
+        owners = deal(labels, settings, np.random.default_rng(0))
+        held = np.stack([np.bincount(owners[labels == k], minlength=5) for k in range(10)])
+        return held[1:][held.cumsum(0)[:-1] >= 200].sum()
+
+    assert overfilled(False) > 0 == overfilled(True)
