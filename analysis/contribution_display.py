@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from umbel.analysis.contributions import SUMMARY_FILE, VALUES_FILE, Valuation
+from umbel.common.terminal import aligned
 
 _MOST_CLIENTS = 40
 
@@ -35,9 +36,8 @@ def describe(run: Path, valuation: Valuation) -> str:
         rows[_MOST_CLIENTS // 2 : -_MOST_CLIENTS // 2] = [["...", "", "", ""]]
     rows = [["client", "rounds", "value", "error"], *rows]
     rows.append(["all", str(len(rounds)), f"{valuation.gain * scale:+{form}}", ""])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][: 4 if sampled else 3]
     lines = [f"Each client's contribution ({unit}, on {valuation.test_examples:,} test rows):"]
-    lines += ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    lines += aligned([row[: 4 if sampled else 3] for row in rows])
     lines.append("")
     if not is_loss and max(abs(total.value) for total in totals) > 1:
         lines.append(

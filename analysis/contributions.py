@@ -1,6 +1,5 @@
 """Each client's federated Shapley value (Wang et al., 2020), from the rounds that a run kept."""
 
-import json
 import math
 import time
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from umbel.common.devices import resolve_devices
 from umbel.common.errors import InputError, RunError
 from umbel.common.evaluation import outputs_of
 from umbel.common.experiment import Table
-from umbel.common.files import FORMAT_VERSION, write_atomically
+from umbel.common.files import FORMAT_VERSION, write_atomically, write_json
 from umbel.common.layout import Snapshot
 from umbel.common.randomness import stream
 from umbel.server.kept_rounds import KeptRound
@@ -133,7 +132,7 @@ def value_clients(
 def write_contributions(run: Path, valuation: Valuation) -> None:
     lines = [",".join(map(str, row)) + "\n" for row in [Value._fields, *valuation.values]]
     write_atomically(run / VALUES_FILE, "".join(lines).encode())
-    write_atomically(run / SUMMARY_FILE, f"{json.dumps(valuation.summary(), indent=2)}\n".encode())
+    write_json(run / SUMMARY_FILE, valuation.summary())
 
 
 class _Valuer:

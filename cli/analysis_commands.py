@@ -2,18 +2,15 @@
 
 import csv
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from umbel.cli import frame
 
-Run = Annotated[Path, typer.Argument(help="The run folder.", show_default=False)]
-
 
 def diversity(
-    run: Run,
+    run: frame.Run,
     gradients: Annotated[
         bool, typer.Option("--gradients", help="Also of gradients, which needs the data here.")
     ] = False,

@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 
 from umbel.cli import frame, report_command
-from umbel.cli.analysis_commands import Run
 
 log = logging.getLogger(__name__)
 
 
 def contributions(
-    run: Run,
+    run: frame.Run,
     utility: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="accuracy (the default), balanced-accuracy or loss."),

@@ -11,9 +11,9 @@ from umbel.client.at_cut import BottomWorker
 from umbel.client.state import FolderStore
 from umbel.common import crossing, jobs, mist
 from umbel.common.devices import threads
-from umbel.common.errors import RunError
 from umbel.common.evaluation import placement
 from umbel.common.examples import Examples
+from umbel.common.folders import make_folder
 from umbel.common.jobs import Ticket
 from umbel.common.randomness import derive, seeded_torch
 from umbel.common.secret_stream import SecretStream
@@ -35,10 +35,7 @@ class MistWorker(BottomWorker):
         else:
             answer = self._answer(cid, content)
             if self._settings.epsilon:
-                try:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                except OSError as error:
-                    raise RunError(f"cannot keep {path}: {error.strerror}") from None
+                make_folder(path.parent)
                 save_tree(path, answer)
         labels = answer[crossing.LABELS]
         reply = RecordDict({jobs.METRICS: MetricRecord({jobs.EXAMPLES: len(labels)})})

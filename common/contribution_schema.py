@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from umbel.common.sections import Section, Share, key_error
+from umbel.common.sections import Fraction, Section, Share, key_error
 
 
 class Contributions(Section):
@@ -13,7 +13,7 @@ class Contributions(Section):
     # The share of the test rows that is used.
     usage: Share = 1.0
     # The share of the skippable rows that is skipped.
-    skip: Annotated[float, Field(ge=0, le=1)] = 0.0
+    skip: Fraction = 0.0
     check_skips: bool = False
     # Rounds with more clients than this are sampled.
     exact_up_to: Annotated[int, Field(ge=2, le=16)] = 10

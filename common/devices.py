@@ -31,6 +31,14 @@ def resolve_devices(spec: str) -> list[torch.device]:
     return [torch.device("cuda", index) for index in indices]
 
 
+def in_turn(spec: str, processes: int | None) -> list[str]:
+    """A `--device` for each process. They take the GPUs in turn, by default one each."""
+    choices = [spec]
+    if spec in ("auto", "cuda") and resolve_devices(spec)[0].type == "cuda":
+        choices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return [choices[index % len(choices)] for index in range(processes or len(choices))]
+
+
 def has_room(device: torch.device, size: int) -> bool:
     """Whether this many bytes fit on the device, with most of it left for training."""
     if device.type == "cuda":

@@ -1,10 +1,12 @@
 """Versioned files that are replaced whole or not at all."""
 
+import csv
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from umbel.common.errors import InputError, RunError
 
@@ -30,6 +32,30 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
 def write_json(path: Path, facts: Mapping[str, object]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2)
     write_atomically(path, f"{text}\n".encode())
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """For code that takes the file to be as Umbel wrote it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, csv.Error) as e:
+        problem = f"it lacks {e}" if isinstance(e, KeyError) else e
+        raise InputError(f"{path} is damaged: {problem}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with blaming(path):
+        if not path.exists():
+            return {}
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        check_format_version(path, record["format_version"])
+        return record
 
 
 def check_format_version(origin: Path | str, version: int) -> None:

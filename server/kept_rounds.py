@@ -1,6 +1,5 @@
 """Every participant's model of some rounds, kept for later study."""
 
-import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Self
 import safetensors.torch
 
 from umbel.common.errors import InputError
-from umbel.common.files import check_format_version, write_json
+from umbel.common.files import blaming, read_json, write_json
 from umbel.common.folders import make_folder
 from umbel.common.layout import Layout, Snapshot
 from umbel.common.storage import save_tensors
@@ -62,12 +61,9 @@ class KeptRound:
         found = []
         for path in sorted((run / ROUNDS_FOLDER).glob(f"*/{_INDEX}")):
             found.append(kept := cls(path.parent, layout))
-            try:
-                index = json.loads(path.read_bytes())
-                check_format_version(path, int(index["format_version"]))
-                kept.participants = [Participant(**entry) for entry in index["participants"]]
-            except (KeyError, TypeError, json.JSONDecodeError) as error:
-                raise InputError(f"{path} is damaged: {error!r}") from None
+            with blaming(path):
+                entries = read_json(path)["participants"]
+                kept.participants = [Participant(**entry) for entry in entries]
         if not found:
             raise InputError(f"{run} kept no models; run it with checkpoint.keep_rounds = 1")
         return found

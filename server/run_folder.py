@@ -1,7 +1,6 @@
 """The files that a run leaves, and resumes from."""
 
 import importlib.metadata
-import json
 import logging
 import platform
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,12 @@ from filelock import FileLock, Timeout
 
 from umbel.common.arrays import Tensors
 from umbel.common.errors import InputError
-from umbel.common.files import check_format_version, write_atomically, write_json
+from umbel.common.files import (
+    blaming,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from umbel.common.holdings import holdings_record
 from umbel.common.problem import Problem
 from umbel.common.run_plan import EXPERIMENT_FILE, check_unused
@@ -141,11 +145,8 @@ class RunFolder:
         path = self.path / "run.json"
         if not path.exists() and not self._checkpoint.exists():
             return {"run_id": f"{new_run_id():x}"}
-        try:
-            facts: dict[str, Any] = json.loads(path.read_bytes())
-            version = int(facts["format_version"])
+        if not (facts := read_json(path)):
+            raise InputError(f"{path} is missing, and the checkpoint needs it")
+        with blaming(path):
             int(facts["run_id"], 16)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is missing or damaged: {error}") from None
-        check_format_version(path, version)
         return facts

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from umbel.common import schema
-from umbel.common.devices import CPU, resolve_devices
+from umbel.common.devices import CPU, in_turn, resolve_devices
 from umbel.common.layout import Layout
 from umbel.common.pace import Pace
 from umbel.common.strategy_schema import Asynchronous, Cut, Sequential
@@ -16,7 +16,8 @@ from umbel.common.training.batches import batch_sizes, has_batch_norm, training_
 from umbel.server.base_grid import BaseGrid
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.local_grid import HostGrid, LazyGrid
-from umbel.simulation.pool_grid import PoolGrid, can_fork
+from umbel.simulation.pool_grid import PoolGrid
+from umbel.simulation.processes import can_fork
 from umbel.simulation.program import Program
 from umbel.simulation.tracing import CannotBatchError, trace
 from umbel.simulation.virtual_grid import VirtualGrid
@@ -48,13 +49,8 @@ def open_grid(
         processes, how = min(processes, -(-cohort // size)), f"as batched cohorts of {size}"
     if processes == 1:
         return HostGrid(setup.host(devices, cores), clients, size), f"{how}, in this process"
-    choices = [devices]
-    if device in ("auto", "cuda") and devices[0].type == "cuda":
-        choices = [[torch.device("cuda", index)] for index in range(torch.cuda.device_count())]
-    places = [choices[index % len(choices)] for index in range(processes)]
-    return stack.enter_context(
-        PoolGrid(setup, places, fork, size)
-    ), f"{how}, in {processes} processes"
+    grid = PoolGrid(setup, [resolve_devices(own) for own in in_turn(device, processes)], fork, size)
+    return stack.enter_context(grid), f"{how}, in {processes} processes"
 
 
 def on_virtual_clock(grid: LazyGrid, setup: Setup) -> BaseGrid:

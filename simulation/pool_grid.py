@@ -1,8 +1,5 @@
 """The local Grid, with its clients' work spread over processes."""
 
-import importlib
-import multiprocessing
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +16,7 @@ from umbel.simulation import pool_process
 from umbel.simulation.client_setup import Setup
 from umbel.simulation.host import Errand
 from umbel.simulation.local_grid import LazyGrid
-from umbel.simulation.pool_process import Pipe
-
-
-def can_fork(device: torch.device) -> bool:
-    """Forking starts at once, and shares the data and any model. GPUs and macOS forbid it."""
-    return sys.platform == "linux" and device.type == "cpu"
+from umbel.simulation.processes import Pipe, process_context
 
 
 class PoolGrid(LazyGrid):
@@ -46,11 +38,7 @@ class PoolGrid(LazyGrid):
         self._finished: dict[int, list[Errand] | Exception] = {}
         self._loads: Counter[Pipe] = Counter()
         self._processes: list[BaseProcess] = []
-        if fork and setup.program is None:
-            importlib.import_module("torch._dynamo")  # Or each process would, at its first step.
-        context = (
-            multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
-        )
+        context = process_context(fork, uses_optimizers=setup.program is None)
         for devices in places:
             ours, theirs = context.Pipe()
             process = context.Process(target=pool_process.serve, args=(setup, devices, theirs))

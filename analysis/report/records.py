@@ -1,45 +1,18 @@
 """Reading a run folder, which may be growing while it is read."""
 
 import csv
-import json
 import math
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from umbel.common.errors import InputError
 from umbel.common.experiment import leaves
-from umbel.common.files import check_format_version
+from umbel.common.files import blaming, read_json
 from umbel.common.run_plan import EXPERIMENT_FILE
 
 WHOLE_TEST_FILE = "whole-test.json"
-
-
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """For code that takes the file to be as Umbel wrote it."""
-    try:
-        yield
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, csv.Error) as e:
-        problem = f"it lacks {e}" if isinstance(e, KeyError) else e
-        raise InputError(f"{path} is damaged: {problem}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    with blaming(path):
-        if not path.exists():
-            return {}
-        record: dict[str, Any] = json.loads(path.read_bytes())
-        check_format_version(path, record["format_version"])
-        return record
 
 
 def read_rows(path: Path) -> Iterator[dict[str, str]]:

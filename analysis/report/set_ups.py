@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from umbel.analysis.report.records import RunRecord, blaming, read_json
+from umbel.analysis.report.records import RunRecord
 from umbel.common.errors import InputError, listing
+from umbel.common.files import blaming, read_json
 
 SET_UP_FILE = "set-up.json"
 # From a folder of sweeps down to their repeats.

@@ -15,10 +15,10 @@ from umbel.analysis.report.charts import Chart, pen
 from umbel.analysis.report.clients import ClientHistory
 from umbel.analysis.report.contents import contribution_charts, label_charts, layer_charts
 from umbel.analysis.report.curves import curve_tabs, curves
-from umbel.analysis.report.records import RunRecord, blaming
+from umbel.analysis.report.records import RunRecord
 from umbel.analysis.report.set_ups import SetUp, find_set_ups
 from umbel.common.errors import InputError, RunError, listing
-from umbel.common.files import write_atomically
+from umbel.common.files import blaming, write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from umbel.analysis.report import measures
 from umbel.analysis.report.measures import Measure
 from umbel.analysis.sweep.results import Results
 from umbel.common.errors import one_line
+from umbel.common.terminal import aligned
 
 _TO_TARGET = (
     Measure("rounds_to_target", "Rounds to target", "count"),
@@ -79,13 +80,9 @@ def _table(
     groups: dict[str, pd.DataFrame], shown: Sequence[Measure], first: dict[str, list[str]]
 ) -> str:
     columns = first | {m.title: [_cell(runs, m) for runs in groups.values()] for m in shown}
-    names = ["Set-up", *map(one_line, groups)]
-    lines = [name.ljust(max(map(len, names))) for name in names]
-    for title, cells in columns.items():
-        if any(cells):
-            width = max(map(len, [title, *cells]))
-            lines = [f"{a}   {b:>{width}}" for a, b in zip(lines, [title, *cells], strict=True)]
-    return "\n".join(line.rstrip() for line in lines)
+    filled = [[title, *cells] for title, cells in columns.items() if any(cells)]
+    rows = zip(["Set-up", *map(one_line, groups)], *filled, strict=True)
+    return "\n".join(aligned(list(rows), named=True, gap=3))
 
 
 def _filled(runs: pd.DataFrame, measure: Measure) -> list[float]:

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import pandas as pd
 
-from umbel.analysis.report.records import WHOLE_TEST_FILE, RunRecord, read_json
+from umbel.analysis.report.records import WHOLE_TEST_FILE, RunRecord
 from umbel.analysis.sweep.folder import Trial
 from umbel.common.errors import InputError
 from umbel.common.experiment import leaves
-from umbel.common.files import write_atomically
+from umbel.common.files import read_json, write_atomically
 from umbel.common.spreadsheet import as_text
 
 Row = dict[str, Any]

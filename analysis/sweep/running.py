@@ -1,21 +1,16 @@
 """Running a sweep's trials side by side, each in a process of its own."""
 
-import importlib
-import itertools
-import multiprocessing
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
-import torch
-
 from umbel.analysis.sweep.folder import Trial
 from umbel.analysis.sweep.plan import SetUp
-from umbel.analysis.sweep.trial_process import Pipe, run_trial
-from umbel.common.devices import resolve_devices
+from umbel.analysis.sweep.trial_process import run_trial
+from umbel.common.devices import in_turn, resolve_devices
 from umbel.common.schema import usable_cores
-from umbel.simulation.pool_grid import can_fork
+from umbel.simulation.processes import Pipe, can_fork, process_context
 
 _STOP_S = 10.0
 
@@ -29,24 +24,18 @@ class _Running(NamedTuple):
 
 def slots(set_ups: Sequence[SetUp], device: str, jobs: int | None) -> list[str]:
     """A device for each trial that may run at a time: one for each GPU, or for each core."""
-    first = resolve_devices(device)[0]
-    choices = [device]
-    if device in ("auto", "cuda") and first.type == "cuda":
-        choices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if jobs is None and first.type == "cpu":
+    if resolve_devices(device)[0].type == "cpu" and jobs is None:
         experiments = [set_up.experiment for set_up in set_ups]
         each = max((max(e.simulation.threads, e.train.threads) for e in experiments), default=1)
         jobs = max(usable_cores() // each, 1)
-    return list(itertools.islice(itertools.cycle(choices), jobs or len(choices)))
+    return in_turn(device, jobs)
 
 
 def run_trials(
     trials: Sequence[Trial], devices: Sequence[str], ended: Callable[[Trial, str], None]
 ) -> None:
     """`ended` is told of each trial, with the reason if it failed."""
-    if fork := can_fork(resolve_devices(devices[0])[0]):
-        importlib.import_module("torch._dynamo")  # Or each trial would, at its first step.
-    context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
+    context = process_context(can_fork(resolve_devices(devices[0])[0]))
     waiting, free = list(reversed(trials)), list(reversed(devices))
     running: dict[int, _Running] = {}
     try:
@@ -75,6 +64,6 @@ def _reason(done: _Running) -> str:
         if not done.process.exitcode:
             return ""
         try:
-            return done.failure.recv()
+            return str(done.failure.recv())
         except EOFError:
             return f"its process died with status {done.process.exitcode}, perhaps out of memory"

@@ -5,10 +5,7 @@ import os
 import shutil
 import signal
 import sys
-import threading
-from multiprocessing.connection import Connection
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
@@ -19,30 +16,23 @@ from umbel.analysis.sweep.folder import Trial
 from umbel.common.errors import InputError, RunError
 from umbel.common.evaluation import evaluate
 from umbel.common.files import write_json
+from umbel.common.terminal import log_to
 from umbel.server.run import Run
-from umbel.simulation.pool_process import exit_with_parent
+from umbel.simulation.processes import Pipe, follow_parent
 from umbel.simulation.simulator import run_simulation
-
-if TYPE_CHECKING:
-    Pipe = Connection[str, str]
-else:
-    Pipe = Connection
 
 log = logging.getLogger(__name__)
 
 
 def run_trial(trial: Trial, device: str, failure: Pipe) -> None:
     """All output goes to the trial's log, and the reason of a failure also into `failure`."""
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    follow_parent()
     # The sweep passes an interrupt on, once.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with trial.log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    logger = logging.getLogger("umbel")
-    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
-    logger.setLevel(logging.INFO)
+    log_to(logging.StreamHandler(sys.stdout))
     try:
         _work(trial, device)
     except KeyboardInterrupt:

@@ -1,13 +1,11 @@
 """How a run's data becomes tensors. It is agreed once, sent to clients, and stored with the run."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from umbel.common.errors import InputError
-from umbel.common.files import FORMAT_VERSION, check_format_version, write_json
+from umbel.common.files import FORMAT_VERSION, read_json, write_json
 from umbel.common.sections import Positive, Section, parse
 
 ENCODING_FILE = "encoding.json"
@@ -57,12 +55,5 @@ class Encoding(Section):
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        if not (path := folder / ENCODING_FILE).exists():
-            return None
-        try:
-            table = json.loads(path.read_bytes())
-            version = int(table["format_version"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged: {error}") from None
-        check_format_version(path, version)
-        return parse(cls, table, str(path))
+        table = read_json(path := folder / ENCODING_FILE)
+        return parse(cls, table, str(path)) if table else None

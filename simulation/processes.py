@@ -1,0 +1,44 @@
+"""Starting processes for simulated clients or whole runs, and ending them with their parent."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from multiprocessing.context import ForkContext, SpawnContext
+
+    Pipe = Connection[Any, Any]
+else:
+    Pipe = Connection
+
+
+def can_fork(device: torch.device) -> bool:
+    """Forking starts at once, and shares the data and any model. GPUs and macOS forbid it."""
+    return sys.platform == "linux" and device.type == "cpu"
+
+
+def process_context(fork: bool, *, uses_optimizers: bool = True) -> "ForkContext | SpawnContext":
+    if not fork:
+        return multiprocessing.get_context("spawn")
+    if uses_optimizers:
+        importlib.import_module("torch._dynamo")  # Or each process would, at its first step.
+    return multiprocessing.get_context("fork")
+
+
+def follow_parent() -> None:
+    """Leave an interrupt from the terminal to the parent, and exit if that dies."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
