@@ -20,10 +20,11 @@ from umbel.server.aggregation import Mean, Update
 
 # In values: all coalitions' weights, and the first layer's outputs that are kept.
 _MOST_WEIGHTS, _MOST_KEPT = 2**25, 2**26
-# The first layer's outputs in one piece: as many as suit a cache, and as many as memory allows.
-_CACHED_PIECE, _LARGEST_PIECE = 2**20, 2**24
+# The first layer's outputs in one piece: as many as suit a cache, and as many as may be allocated
+# without paying page faults each time.
+_CACHED_PIECE, _LARGEST_PIECE = 2**20, 2**22
 # With fewer coalitions, mixing waits for memory. With fewer rows, calling a layer is the cost.
-_BLOCK, _FEWEST_ROWS = 16, 128
+_BLOCK, _SMALLEST_BLOCK, _FEWEST_ROWS = 16, 6, 128
 
 
 class CoalitionModels:
@@ -45,10 +46,11 @@ class CoalitionModels:
         self._kept: dict[int, Tensor] = {}
         self._rows, self._block, self._keeps = batch_size, 1, False
         if width := stages.first_width:
-            largest = max(_LARGEST_PIECE // (max(_BLOCK, self.clients) * width), 1)
-            cached = max(_CACHED_PIECE // (_BLOCK * width), _FEWEST_ROWS)
-            self._rows = min(batch_size, largest, cached if stages.device == CPU else largest)
-            self._block = _BLOCK
+            scale = 1 if stages.device == CPU else 8
+            cached, largest = (scale * size // width for size in (_CACHED_PIECE, _LARGEST_PIECE))
+            most_rows = max(largest // max(_SMALLEST_BLOCK, self.clients // 2), 1)
+            self._rows = min(batch_size, most_rows, max(cached // _BLOCK, _FEWEST_ROWS))
+            self._block = min(max(largest // self._rows, 1), _BLOCK)
             self._keeps = self.clients * len(examples) * width <= _MOST_KEPT
 
     @torch.no_grad()
