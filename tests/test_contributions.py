@@ -311,7 +311,7 @@ def test_the_command_writes_both_files_and_refuses_bad_options(launch, partial_r
     assert (summary["format_version"], summary["options"]["usage"]) == (1, 0.5)
     assert 0 <= len(built_in().test()) / 2 - summary["test_examples"] <= 3
     assert f"{100 * expected.gain:+.2f}" in output
-    assert "Gain in balanced accuracy" in (partial_run / "report.html").read_text()
+    assert "Points of balanced accuracy" in (partial_run / "report.html").read_text()
 
     command("--utility", "loss", "--skip", 1).refuses("skip: counts rows as correct")
     command("--usage", 0.001).refuses("leaves no test row")
