@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -32,10 +32,10 @@ class OwnStrategy(FedAvg):
 
     def _open(self, saved: Tree | None, shelf: Shelf | None) -> None:
         super()._open(saved, shelf)
-        self._memory: Tree = saved["own"] if saved else {}
+        self._memory: Tree = _restored(saved["own"]) if saved else {}
 
     def _state(self, shelf: Shelf) -> Tree:
-        return super()._state(shelf) | {"own": self._memory}
+        return super()._state(shelf) | {"own": _stored(self._memory, self._settings.code)}
 
     def _aggregator(self) -> Aggregator:
         combine = partial(self._combine, state=self._memory, **self._settings.arguments)
@@ -63,3 +63,28 @@ class _Gathering:
         except Exception as error:
             raise RunError(f"strategy.code: {self._name} failed: {error!r}") from error
         return step.detach().to(updates), self._buffers.result()[1]
+
+
+def _stored(node: object, name: str) -> Any:
+    """As a Tree, whose own lists hold no tensors, and whose keys are strings."""
+    if isinstance(node, dict):
+        return {"dict": _stored(list(node.items()), name)}
+    if isinstance(node, list | tuple):
+        kind = "list" if isinstance(node, list) else "tuple"
+        return {kind: {str(index): _stored(item, name) for index, item in enumerate(node)}}
+    if node is None or isinstance(node, Tensor | int | float | str):
+        return node
+    raise RunError(
+        f"strategy.code: {name} keeps a {type(node).__name__} in its state, which cannot be "
+        "saved; use tensors, numbers, strings, lists and dicts"
+    )
+
+
+def _restored(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "dict":
+        return dict(_restored(content))
+    items = [_restored(item) for item in content.values()]
+    return items if kind == "list" else tuple(items)

@@ -32,6 +32,17 @@ def no_vector(updates, examples, state):
     return updates
 
 
+def remembering(updates, examples, state):
+    state.setdefault("steps", []).append(updates.mean(0))
+    state[0] = state.get(0, 0) + 1
+    return sum(state["steps"]) / state[0]
+
+
+def keeping_a_set(updates, examples, state):
+    state["seen"] = {1}
+    return updates[0]
+
+
 def own(key, name, **arguments):
     kind = "name" if key == "strategy" else "codec"
     return {key: {kind: "own", "code": f"test_own_parts:{name}", "arguments": arguments}}
@@ -50,6 +61,14 @@ def test_mistakes_in_own_parts_are_named():
         run_small(own("strategy", "absent"))
     with pytest.raises(RunError, match=r"no_vector failed.*should return a tensor"):
         run_small(own("strategy", "no_vector"))
+
+
+def test_a_strategys_lists_of_tensors_and_numbered_entries_outlast_a_stop(tmp_path):
+    changes = own("strategy", "remembering")
+    run_small(changes | {"rounds": 2}, out=tmp_path / "run")
+    assert same_bits(trained(changes, out=tmp_path / "run", resume=True), trained(changes))
+    with pytest.raises(RunError, match="keeps a set in its state"):
+        run_small(own("strategy", "keeping_a_set"), out=tmp_path / "other")
 
 
 def test_the_page_shows_the_example_as_it_is():
