@@ -12,9 +12,13 @@ from processes import wait_until
 from safetensors.torch import load_file
 from test_own_data import patients, save
 
+from umbel.analysis.sweep.display import summary
+from umbel.analysis.sweep.folder import trials_of
 from umbel.analysis.sweep.plan import plan_sweep
+from umbel.analysis.sweep.results import Results
 from umbel.common import InputError
 from umbel.common.experiment import load_experiment, parse_grid
+from umbel.common.files import write_json
 from umbel.common.storage import load_tree
 
 
@@ -57,6 +61,53 @@ def test_a_set_up_can_start_from_another_file_and_paths_are_beside_their_file(tm
     assert (a.rounds, a.seed) == (b.rounds, b.seed) == (2, 0)
 
 
+def test_a_set_up_from_another_file_can_change_the_kind_of_a_shared_section(tmp_path):
+    (tmp_path / "base.toml").write_text("rounds = 9")
+    sweep = {"setups": {"a": {"file": "base.toml", "strategy": {"name": "fedavg"}}}}
+    file = sweep_file(tmp_path, sweep, strategy={"name": "fedbuff", "buffer": 2})
+    assert plan_sweep(file, {}).set_ups[0].experiment.strategy.name == "fedavg"
+
+
+def test_a_grid_reaches_into_a_table_of_arguments(tmp_path):
+    strategy = {"name": "own", "code": "my:step", "arguments": {"radius": 1, "other": 5}}
+    file = sweep_file(tmp_path, {}, strategy=strategy)
+    set_ups = plan_sweep(file, {"sweep.grid.strategy.arguments.radius": [2, 3]}).set_ups
+    found = [set_up.experiment.strategy.arguments for set_up in set_ups]
+    assert found == [{"radius": 2, "other": 5}, {"radius": 3, "other": 5}]
+
+
+def test_a_typed_grid_replaces_the_files_and_its_paths_start_here(tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    sweep = {"setups": {"a": {"grid": {"data.source": ["old.csv"]}}}}
+    file = sweep_file(tmp_path / "other", sweep)
+    set_ups = plan_sweep(file, {"sweep.grid.data.source": ["a.csv", "b.csv"]}).set_ups
+    found = [set_up.experiment.data.source for set_up in set_ups]
+    assert found == [str(tmp_path / "a.csv"), str(tmp_path / "b.csv")]
+
+
+def test_every_valuation_is_shown_and_compared_within_its_utility(tmp_path):
+    sweep = {"contributions": {"utility": ["accuracy", "loss"], "usage": [0.5, 1.0]}}
+    (trial,) = trials_of(plan_sweep(sweep_file(tmp_path, sweep), {}), tmp_path)
+    (trial.folder / "valuations").mkdir(parents=True)
+    effort = {"seconds": 1, "evaluations": 1, "skipped_rows": 0, "wrongly_skipped_rows": None}
+    for options in trial.valuations:
+        value = options.usage * (10 if options.utility == "loss" else 1)
+        totals = [{"cid": 0, "value": value, "error": 0.0}]
+        valued = effort | {"options": options.model_dump(), "totals": totals}
+        write_json(trial.valuation_file(options), valued)
+    results = Results.of([trial], {})
+    distances = results.values.set_index(["utility", "usage"]).distance.to_dict()
+    assert distances == {
+        ("accuracy", 1): 0,
+        ("loss", 1): 0,
+        ("accuracy", 0.5): 0.5,
+        ("loss", 0.5): 5,
+    }
+    shown = summary(results)
+    assert all(f"utility={utility}, usage={usage:.1f}" in shown for utility, usage in distances)
+
+
 @pytest.mark.parametrize(
     ("sweep", "words"),
     [
@@ -67,6 +118,7 @@ def test_a_set_up_can_start_from_another_file_and_paths_are_beside_their_file(tm
         ({"setups": {"x": {"train": {"lrr": 1}}}}, "set-up 'x': train.lrr: unknown key"),
         ({"setups": {"x": {"file": "absent.toml"}}}, "absent.toml: cannot read"),
         ({"contributions": {"usage": [0.5, 2.0]}}, "usage"),
+        ({"contributions": {"usage": []}}, "usage should list values"),
         ({"contributions": {}, "grid": {"strategy.name": ["fedbuff"]}}, "cannot be valued"),
     ],
 )

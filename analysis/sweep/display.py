@@ -7,6 +7,7 @@ import pandas as pd
 from umbel.analysis.report import measures
 from umbel.analysis.report.measures import Measure
 from umbel.analysis.sweep.results import Results
+from umbel.common.contribution_schema import Contributions
 from umbel.common.errors import one_line
 
 _TO_TARGET = (
@@ -65,7 +66,7 @@ def _without_baselines_bytes(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _valuations(values: pd.DataFrame) -> str:
-    options = list(values.loc[:, "utility":"baseline"])
+    options = list(Contributions.model_fields)
     keys = [key for key in options if values[key].nunique() > 1 and key != "check_skips"]
     once = values.drop_duplicates(["setup", "repeat", *options])
     groups = {

@@ -10,19 +10,20 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from umbel.analysis.coalition_rules import why_no_contributions
 from umbel.analysis.sweep.baselines import baseline_of
 from umbel.analysis.sweep.schema import Baseline, SetUpKeys, Sweep
 from umbel.common.contribution_schema import Contributions
 from umbel.common.errors import InputError
-from umbel.common.experiment import Table, apply_changes, experiment_of, read_toml
+from umbel.common.experiment import Table, apply_changes, experiment_of, leaves, read_toml
 from umbel.common.experiment_paths import anchor_paths
 from umbel.common.schema import Experiment
 from umbel.common.sections import Section, parse
 
 _MOST_RUNS = 100_000
+_GRID = "sweep.grid."
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,33 @@ class Plan:
     valuations: list[Contributions]
 
 
+class _Given(NamedTuple):
+    """What holds for every set-up: the file's keys and its folder, `--grid` and `--set`."""
+
+    shared: Table
+    folder: Path
+    grid: Table
+    changes: Table
+
+
 def plan_sweep(file: Path | None, changes: Table) -> Plan:
     """`changes` apply to every set-up, last of all. Those under `sweep.` change the sweep."""
     shared, folder = (read_toml(file), file.parent) if file else ({}, Path())
     origin, own = str(file or "--set"), {"sweep": shared.pop("sweep", {})}
-    for key in [key for key in changes if key.partition(".")[0] == "sweep"]:
-        _set_nested(own, key.split("."), changes[key])
+    typed = {k.removeprefix(_GRID): v for k, v in changes.items() if k.startswith(_GRID)}
+    for key in changes:
+        if key.partition(".")[0] == "sweep" and not key.startswith(_GRID):
+            _set_nested(own, key.split("."), changes[key])
     changes = {k: v for k, v in changes.items() if k.partition(".")[0] != "sweep"}
     if not isinstance(own["sweep"], dict):
         raise InputError(f"{origin}: sweep: should be a table of keys, written [sweep]")
     sweep = parse(Sweep, own["sweep"], f"{origin}: [sweep]")
     anchor_paths(shared, folder)
     valuations = _valuations(sweep, origin)
+    given = _Given(shared, folder, dict(leaves(typed)), changes)
     set_ups, baselines = list[SetUp](), dict[str, SetUp]()
     for name, keys in (sweep.setups or {"": {}}).items():
-        for set_up in _expand(name, keys, sweep, shared, folder, changes, origin):
+        for set_up in _expand(name, keys, sweep, given, origin):
             set_ups.append(_for_valuing(set_up, origin) if valuations else set_up)
             for kind in sweep.baselines:
                 plain = baseline_of(set_up.experiment, kind, f"{origin}: {set_up.name}, {kind}")
@@ -75,13 +88,12 @@ def plan_sweep(file: Path | None, changes: Table) -> Plan:
     return Plan(_with_folders(set_ups, origin), sweep.repeats, valuations)
 
 
-def _expand(
-    name: str, keys: Table, sweep: Sweep, shared: Table, folder: Path, changes: Table, origin: str
-) -> Iterator[SetUp]:
+def _expand(name: str, keys: Table, sweep: Sweep, given: _Given, origin: str) -> Iterator[SetUp]:
+    shared, folder, typed, changes = given
     origin = f"{origin}: set-up '{name}'" if name else origin
     own = parse(SetUpKeys, {k: keys[k] for k in SetUpKeys.model_fields if k in keys}, origin)
     fixed = _dotted({k: v for k, v in keys.items() if k not in SetUpKeys.model_fields})
-    grid, code_folder = _dotted(sweep.grid) | _dotted(own.grid), folder
+    grid, code_folder = dict([*leaves(sweep.grid), *leaves(own.grid)]) | typed, folder
     if "seed" in fixed | grid:
         raise InputError(f"{origin}: seed: set-ups share their seeds; use sweep.repeats")
     for key, values in grid.items():
@@ -96,7 +108,7 @@ def _expand(
         start.pop("sweep", None)
         anchor_paths(start, code_folder)
         start["seed"] = 0
-        fixed = _dotted(shared) | fixed
+        apply_changes(start, _dotted(shared))
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         words = [name] * bool(name) + [f"{key}={_word(value)}" for key, value in point.items()]
@@ -109,7 +121,8 @@ def _expand(
         if isinstance(table["simulation"], dict):
             table["simulation"].setdefault("threads", 1)
         place = ", ".join([origin, *words[bool(name) :]])
-        experiment = experiment_of(table, changes, place)
+        # Like those of --set, the paths of --grid start in the working folder.
+        experiment = experiment_of(table, {key: point[key] for key in typed} | changes, place)
         target = own.target or sweep.target or experiment.stop.accuracy
         yield SetUp(", ".join(words) or experiment.strategy.name, experiment, code_folder, target)
 
@@ -126,6 +139,8 @@ def _valuations(sweep: Sweep, origin: str) -> list[Contributions]:
     if (keys := sweep.contributions) is None:
         return []
     lists = [value if isinstance(value, list) else [value] for value in keys.values()]
+    if empty := [key for key, value in keys.items() if value == []]:
+        raise InputError(f"{origin}: [sweep.contributions]: {empty[0]} should list values")
     found = []
     for values in itertools.product(*lists):
         point = dict(zip(keys, values, strict=True))

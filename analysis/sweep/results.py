@@ -100,13 +100,13 @@ def _figures(trial: Trial, rows: Sequence[Row]) -> Row:
 
 
 def _values(trial: Trial) -> Iterator[Row]:
-    """`distance` is from the values of the fullest valuation, over all clients."""
-    reference: list[float] = []
+    """`distance` is from the values of the fullest valuation of the same gain, over all clients."""
+    references: dict[object, list[float]] = {}
     for options in trial.valuations:
         if not (summary := read_json(trial.valuation_file(options))):
             return
         own = [total["value"] for total in summary["totals"]]
-        reference = reference or own
+        reference = references.setdefault((options.utility, options.baseline), own)
         shared = summary["options"] | {"distance": math.dist(own, reference)}
         for total in summary["totals"]:
             figures = {name: total[name] for name in ("cid", "value", "error")}
