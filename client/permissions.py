@@ -6,7 +6,7 @@ from typing import Any
 from umbel.common.data_schema import Data, SavedPartition, is_path
 from umbel.common.errors import InputError
 from umbel.common.own_code import is_code
-from umbel.common.privacy_schema import ONLY_SIMULATED
+from umbel.common.privacy_schema import ONLY_SIMULATED, Privacy
 from umbel.common.schema import Experiment
 from umbel.common.strategy_schema import Cut
 
@@ -40,13 +40,12 @@ class Permissions:
                 "this site has a ceiling on epsilon, and trains only under [privacy] with "
                 'unit = "example"'
             )
-        # Under a given noise, the number of jobs decides epsilon.
-        budget = ["epsilon"] if own and own.epsilon else ["noise", "jobs"]
-        for key in ("unit", "delta", *budget) if own else ():
-            if (value := getattr(asked, key, None)) != getattr(own, key):
+        for section, key in _budget_keys(own) if own else ():
+            value, allowed = (getattr(getattr(e, section), key, None) for e in (wanted, self.own))
+            if value != allowed:
                 raise InputError(
-                    f"the server asks for privacy.{key} = {value!r}, "
-                    f"but {self.option} has {getattr(own, key)!r}"
+                    f"the server asks for {section}.{key} = {value!r}, "
+                    f"but {self.option} has {allowed!r}"
                 )
         unasked = set(asked.reveal if asked else ()) - set(own.reveal if own else ())
         if unasked and (own or self.has_ceiling):
@@ -98,6 +97,8 @@ class Permissions:
                     f"the server asks for data.{key} = {getattr(wanted, key)!r}, "
                     f"but {self.option} has {own!r}"
                 )
+        if self.has_ceiling or (self.own and self.own.privacy_of("example")):
+            self._check_rows_kept(wanted)
         if wanted.vectors is None:
             return wanted
         vectors = self._own_value("data", "vectors", wanted.vectors)
@@ -115,6 +116,16 @@ class Permissions:
         update = {"data": data.model_copy(update=paths), "partition": partition}
         return wanted.model_copy(update=update)
 
+    def _check_rows_kept(self, wanted: Data) -> None:
+        """The number of rows is told exactly, so dropping those of one value would count them."""
+        for key in ("missing", "unlabelled"):
+            allowed = getattr(self.own.data, key) if self.own else None
+            if (value := getattr(wanted, key)) not in (None, "refuse", allowed):
+                raise InputError(
+                    f"the server asks for data.{key} = {value!r}, which decides which of this "
+                    f"site's rows count; to allow that, pass {self.option} with the same [data]"
+                )
+
     def _own(self, what: str) -> Experiment:
         if self.own is None:
             raise InputError(
@@ -130,6 +141,14 @@ class Permissions:
         if value is None or (value != wanted if is_code(wanted) else not is_path(value)):
             raise InputError(f"the server asks for {what}, but {self.option} does not name it")
         return value
+
+
+def _budget_keys(privacy: Privacy) -> list[tuple[str, str]]:
+    """What decides epsilon. Under a given noise, that includes the steps and their sampling."""
+    keys = ["unit", "delta", *(["epsilon"] if privacy.epsilon else ["noise", "jobs"])]
+    has_steps = privacy.unit == "example" and not privacy.epsilon
+    steps = ["epochs", "steps", "batch_size"] * has_steps
+    return [("privacy", key) for key in keys] + [("train", key) for key in steps]
 
 
 def _terms(experiment: Experiment) -> dict[str, object]:

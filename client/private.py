@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from umbel.client.state import FolderStore
 from umbel.client.worker import Worker
 from umbel.common import jobs
-from umbel.common.errors import InputError, RunError, SiteDataError, WithheldError
+from umbel.common.errors import InputError, PayloadError, RunError, SiteDataError, WithheldError
 from umbel.common.jobs import DeclinedError, Ticket
 from umbel.common.privacy.accounting import Spending
 from umbel.common.privacy.ledger import LEDGER_FILE, Ledger
@@ -60,6 +60,9 @@ class PrivateWorker(Worker):
         return reply
 
     def evaluate(self, cid: int, content: RecordDict) -> RecordDict:
+        assert self.experiment.privacy is not None
+        if "scores" not in self.experiment.privacy.reveal:
+            raise PayloadError("this private run reveals no scores on clients' data")
         with _details_withheld():
             return super().evaluate(cid, content)
 

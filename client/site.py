@@ -22,7 +22,7 @@ from umbel.common.data.holding import Holding
 from umbel.common.data.loading import load_data
 from umbel.common.data.table_sets import reading_keys
 from umbel.common.data_schema import Data
-from umbel.common.errors import InputError, PayloadError, SiteDataError
+from umbel.common.errors import InputError, PayloadError, SiteDataError, WithheldError
 from umbel.common.jobs import Briefing, OutOfDateError, Ticket
 from umbel.common.models import build_model, find_factory
 from umbel.common.privacy_combinations import STATISTICS_LEAK
@@ -152,3 +152,8 @@ def _kept_at_site() -> Iterator[None]:
         yield
     except InputError as error:
         raise SiteDataError(str(error)) from error
+    except PayloadError:
+        raise
+    except Exception as error:
+        # A reader's own error may quote a cell too.
+        raise WithheldError("the client's own output says why") from error

@@ -108,12 +108,20 @@ def _for_examples(experiment: "Experiment", privacy: Privacy) -> _Rules:
             'full gradients would leave without privacy noise; use "updates"',
         ),
         (is_scored and "scores" not in privacy.reveal, "privacy.reveal", SCORES_LEAK),
+        (
+            data.source == SITES and data.test_share and "scores" not in privacy.reveal,
+            "data.test_share",
+            "which rows a site holds out follows its labels, outside the privacy guarantee, "
+            "and nobody scores them; leave it out",
+        ),
     ]
 
 
 def _for_clients(experiment: "Experiment", privacy: Privacy) -> _Rules:
     strategy, semi, blending = experiment.strategy, experiment.semi_supervised, experiment.blending
     unequal = "client-level privacy needs every client to weigh the same"
+    data, personal = experiment.data, experiment.personalisation
+    is_tested_at_sites = (data.source == SITES and not data.test) or (personal and personal.local)
     return [
         (
             not isinstance(strategy, Averaging),
@@ -131,6 +139,11 @@ def _for_clients(experiment: "Experiment", privacy: Privacy) -> _Rules:
             semi and semi.labels == "server",
             "semi_supervised.labels",
             "client-level privacy does not account for a server that trains",
+        ),
+        (
+            experiment.stop.accuracy and is_tested_at_sites and "scores" not in privacy.reveal,
+            "stop.accuracy",
+            f"would choose the final model by what clients report, and {SCORES_LEAK}",
         ),
         (privacy.chunk, "privacy.chunk", 'is for unit = "example"'),
     ]

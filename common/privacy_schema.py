@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from umbel.common.sections import Count, Positive, Section
+from umbel.common.sections import Count, Section
 
 Accountant = Literal["prv", "rdp"]
 Reveal = Literal["loss", "scores", "statistics"]
@@ -19,7 +19,8 @@ class Privacy(Section):
     epsilon: Annotated[float, Field(ge=0.05, le=1e4)] | None = None
     noise: Annotated[float, Field(ge=0, le=1e6)] | None = None
     delta: Annotated[float, Field(ge=1e-12, lt=1)] = DEFAULT_DELTA
-    clip: Positive = 1.0
+    # Far below this, the squares in a float32 norm round to 0, and nothing would be clipped.
+    clip: Annotated[float, Field(ge=1e-9)] = 1.0
     accountant: Accountant = "prv"
     jobs: Count | None = None
     chunk: Count | None = None

@@ -154,8 +154,8 @@ class FedBuff(Asynchronous):
         gone = phase.coordinator.selector.retired.keys() - buffer.members
         if len(buffer.members) >= min(self._quorum.count, self._min_clients - len(gone)):
             return False
-        if absent := self._runtime.absent():
-            buffer.benched -= set(absent)
+        if absent := set(self._runtime.absent()) - phase.coordinator.selector.retired.keys():
+            buffer.benched -= absent
             return self._wait_for_quorum(has_candidate, self._runtime.absent)
         if not buffer.members:
             return False

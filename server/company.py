@@ -89,9 +89,13 @@ class Company:
         return self._figures | self._onlookers.end(coordinator.model, bool(coordinator.groups))
 
     def state(self) -> Tree:
+        if self.private:
+            return {"rounds_paid": self.private.rounds_paid}
         return {"learner": self._learner.state} if self._learner else {}
 
     def restore(self, state: Tree) -> None:
+        if self.private:
+            self.private.check_paid(state["rounds_paid"])
         if self._learner:
             self._learner.state = state["learner"]
 

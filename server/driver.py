@@ -70,6 +70,7 @@ def drive(
     `is_good_enough` scores the model of each evaluated round, and can make that round the last.
     """
     runtime, empty_rounds, ended = strategy._runtime_of(orders.grid), 0, clock.now()
+    has_trained = first > 1
     for number in range(first, calendar.rounds + 1):
         config, began = ConfigRecord({**orders.config}), ended
         if (factor := calendar.rate_factor(began)) != 1:
@@ -78,7 +79,7 @@ def drive(
         clock.sleep(calendar.pause_s)
         outcomes, ended = strategy._outcomes, clock.now()
         if new_arrays is not None:
-            orders = replace(orders, arrays=new_arrays)
+            orders, has_trained = replace(orders, arrays=new_arrays), True
         if new_arrays is not None and (outcomes.used or not outcomes.train):
             empty_rounds = 0
         elif not outcomes.train or not all(o.dropped_out for o in outcomes.train.values()):
@@ -86,9 +87,9 @@ def drive(
         # With no round left to try, an empty one must not pass for a trained model either.
         failure = _failure(number, outcomes, empty_rounds, min(_MOST_EMPTY_ROUNDS, calendar.rounds))
         is_spent = bool(why_spent := strategy._why_spent())
-        if is_spent and number == 1 and new_arrays is None:
-            failure = why_spent
         is_last = is_spent or calendar.is_over(number, ended)
+        if is_last and not has_trained:
+            failure = failure or why_spent or _declined(strategy)
         is_evaluated, evaluation = is_spent or calendar.is_evaluated(number, began, ended), None
         if is_evaluated and not failure:
             is_last = is_good_enough(number) or is_last
@@ -115,6 +116,14 @@ def diverged(number: int, symptom: str) -> str:
         f"training diverged in round {number}: {symptom}; "
         "lower the learning rate, or clip the gradients"
     )
+
+
+def _declined(strategy: "FedAvg") -> str:
+    """Declining is no fault, but a run that got nothing else must not pass for a trained one."""
+    if not (retired := strategy._coordinator and strategy._coordinator.selector.retired):
+        return ""
+    cid, reason = min(retired.items())
+    return f"no update came in any round (client {cid} declined: {reason})"
 
 
 def _failure(number: int, outcomes: Outcomes, empty_rounds: int, patience: int) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from umbel.common.arrays import Tensors
-from umbel.common.errors import RunError
+from umbel.common.errors import InputError, RunError
 from umbel.common.layout import Snapshot
 from umbel.common.privacy.accounting import Spending, noise_for
 from umbel.common.privacy.ledger import LEDGER_FILE, Ledger
@@ -30,6 +30,18 @@ class PrivateRounds:
     @property
     def is_spent(self) -> bool:
         return not self.ledger.can_afford(self._cost)
+
+    @property
+    def rounds_paid(self) -> int:
+        return sum(each.steps for each in self.ledger.history())
+
+    def check_paid(self, rounds: int) -> None:
+        """A ledger that was lost, or replaced by an older one, would give the budget anew."""
+        if self.rounds_paid < rounds:
+            raise InputError(
+                f"the privacy ledger {self.ledger.path} lacks rounds that the run has paid for; "
+                "restore it, as what it held is spent"
+            )
 
     def draw(self, number: int, clients: Sequence[int], model: Snapshot) -> list[int]:
         self._secret = secret_for(self._settings, self._seed, number)

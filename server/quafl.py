@@ -85,15 +85,16 @@ class QuAFL(Asynchronous):
         return len(outcomes.used) < outcomes.quorum
 
     def _has_quorum(self) -> bool:
-        return self._min_clients - len(self._away()) >= self._quorum.count
+        able = self._min_clients - len(self._phase.coordinator.selector.retired)
+        return able - len(self._away()) >= min(self._quorum.count, able)
 
     def _away(self) -> set[int]:
-        """The absent, and those who have yet to answer an earlier contact."""
+        """The absent, and those who have yet to answer an earlier contact, if they still train."""
         runtime, flights = self._runtime, self._flights.open
         asked = [key for key, flight in flights.items() if flight.hurried_at is not None]
         standings = runtime.watch(asked, runtime.now()) if asked else {}
         owing = {flights[key].cid for key in asked if standings[key] != Standing.READY}
-        return owing.union(runtime.absent())
+        return owing.union(runtime.absent()) - self._phase.coordinator.selector.retired.keys()
 
     def _extras(self, phase: Phase, cid: int, contacted: int) -> jobs.Extras:
         settings = self._settings

@@ -285,7 +285,9 @@ class Run:
         if done.is_evaluated:
             self._save_model(folder)
         # An empty round may be the start of an outage, after which a resumed run should redo it.
-        due = number % self.experiment.checkpoint.every == 0 and row["clients_used"]
+        company = self._strategy._company
+        has_stepped = row["clients_used"] or (company and company.needs_no_updates)
+        due = number % self.experiment.checkpoint.every == 0 and has_stepped
         if due or done.is_last or self._has_reached_target():
             folder.save_checkpoint(
                 {

@@ -26,6 +26,7 @@ REPEATABLE = PRIVATE | {"privacy.repeatable": True}
 OFF = {"privacy.noise": 0.0, "privacy.clip": 1e9}
 ONE_STEP = {"rounds": 1, "partition.clients": 1, "train.steps": 1, "train.lr": 1.0}
 BY_CLIENT = {"privacy.unit": "client", "privacy.accountant": "rdp"}
+DECLARED = {"source": "sites", "declared": True, "classes": [0, 1]}
 
 
 def vector(changes, **options):
@@ -114,6 +115,16 @@ def test_each_example_is_clipped_by_itself_and_a_broken_one_is_left_out():
     rows = {"a": torch.tensor([[3.0], [0.3], [math.nan]]), "b": torch.tensor([4.0, 0.4, 1.0])}
     sums = clipped_sum(rows, 1.0)
     assert (sums["a"].item(), sums["b"].item()) == pytest.approx((0.6 + 0.3, 0.8 + 0.4))
+
+
+def test_a_clip_too_small_for_float32_to_enforce_is_refused():
+    """The squares of such gradients round to 0, so their norms would pass any clip."""
+    with pytest.raises(InputError, match=r"privacy\.clip"):
+        experiment(PRIVATE | {"privacy.clip": 1e-30})
+    least = experiment(PRIVATE | {"privacy.clip": 1e-9}).privacy.clip
+    for power in range(40):
+        rows = {"a": torch.full((1, 1000), 10.0**-power)}
+        assert clipped_sum(rows, least)["a"].double().norm() <= least * 1.0001
 
 
 def test_chunks_change_nothing_and_bound_what_is_loaded():
@@ -216,11 +227,21 @@ class Counting(InPlace):
         return super().forward(inputs)
 
 
+class Renormed(InPlace):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.table = nn.Embedding(2, 1, max_norm=10.0)
+
+    def forward(self, inputs):
+        return super().forward(self.table((inputs > 0).long()))
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"model": Centred}, "depends on the others in its batch"),
         ({"model": Counting}, "buffer 'seen' follows the data"),
+        ({"model": Renormed}, "max_norm"),
         ({"loss": lambda outputs, labels: outputs.mean(0).square().sum()}, "each example's own"),
     ],
 )
@@ -243,6 +264,8 @@ def test_what_couples_examples_is_refused(options, words):
         ({"evaluation.clients": True}, "privacy.reveal"),
         ({"strategy.name": "split", "strategy.cut": "relu1"}, "strategy.name"),
         ({"data": {"source": "sites", "test": "t.csv"}}, "data.declared"),
+        ({"data": DECLARED | {"test": "t.csv", "test_share": 0.2}}, "data.test_share"),
+        ({"privacy.unit": "client", "data": DECLARED, "stop.accuracy": 0.9}, "stop.accuracy"),
         ({"privacy.unit": "client", "strategy.name": "median"}, "strategy.name"),
         ({"privacy.unit": "client", "strategy.name": "fedbuff"}, "strategy.name"),
         ({"privacy.unit": "client", "strategy.weighting": "examples"}, "strategy.weighting"),

@@ -5,16 +5,23 @@ import shutil
 import signal
 
 import pytest
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from helpers import experiment, experiment_file, rows, run_small, run_wrapped
 from processes import wait_until
 from test_own_data import patients, save
 
+from umbel.client.ceiling import Ceiling
 from umbel.client.permissions import Permissions
-from umbel.common import InputError, jobs
+from umbel.client.site import Site
+from umbel.client.state import FolderStore
+from umbel.common import InputError, RunError, jobs
+from umbel.common.devices import CPU
 from umbel.common.privacy.accounting import Spending
 from umbel.common.privacy.ledger import Ledger
+from umbel.simulation import simulate
 
 BUDGET = {"privacy.epsilon": 8.0, "privacy.accountant": "rdp"}
+NOISY = {"privacy.noise": 2.0, "privacy.jobs": 3, "privacy.accountant": "rdp"}
 STEPS_A_JOB = 5
 
 
@@ -47,13 +54,50 @@ def test_clients_stop_at_their_limit_and_the_run_ends_well(strategy, tmp_path, c
 
 @pytest.mark.parametrize("unit", ["example", "client"])
 def test_more_rounds_buy_no_more_privacy(unit, tmp_path):
-    from umbel.simulation import simulate
-
     before = run_small(BUDGET | {"privacy.unit": unit}, out=tmp_path)
     after = simulate(changes={"rounds": 9}, out=tmp_path, resume=True)
     assert after.metrics.clients_used.sum() == before.metrics.clients_used.sum() == 9
     assert after.metrics.epsilon.max() == pytest.approx(before.metrics.epsilon.max())
     assert after.model.fc1.weight.equal(before.model.fc1.weight)
+
+
+def test_an_empty_private_round_is_saved_as_it_is_paid_for(tmp_path):
+    def stopping(app, message, context):
+        if message.content[jobs.CONFIG][jobs.ROUND] == 2:
+            raise KeyboardInterrupt
+        return Message(Error(jobs.DROPPED_OUT, "away"), reply_to=message)
+
+    with pytest.raises(KeyboardInterrupt):
+        run_wrapped(BUDGET | {"privacy.unit": "client"}, stopping, out=tmp_path)
+    assert list(simulate(out=tmp_path, resume=True).metrics.clients_used) == [0, 3, 3]
+
+
+def test_a_server_whose_ledger_is_lost_does_not_go_on(tmp_path):
+    run_small(NOISY | {"privacy.unit": "client"}, out=tmp_path)
+    (tmp_path / "privacy.json").unlink()
+    with pytest.raises(InputError, match="lacks rounds that the run has paid for"):
+        simulate(changes={"rounds": 9}, out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("rounds", [2, 9])
+def test_a_run_in_which_every_job_was_declined_fails(rounds):
+    def declining(app, message, context):
+        return Message(Error(jobs.DECLINED, "0.0 its ceiling is reached"), reply_to=message)
+
+    with pytest.raises(RunError, match="its ceiling is reached"):
+        run_wrapped(NOISY | {"strategy.clients_per_round": 1, "rounds": rounds}, declining)
+
+
+def test_quafl_waits_for_the_last_client_that_can_train(tmp_path):
+    devices = [{"step_s": 0.01, "up_mbps": speed} for speed in (100.0, 100.0, 0.002)]
+    changes = {
+        "strategy.name": "quafl",
+        "strategy.contact_s": 0.5,
+        "timing": {"speeds": "table", "devices": devices},
+    }
+    run_small(NOISY | changes | {"rounds": 50, "deployment.quorum": 1}, out=tmp_path)
+    spent = [steps_in(path) for path in tmp_path.glob("checkpoint/clients/*/*/privacy.json")]
+    assert spent == [3 * STEPS_A_JOB] * 3
 
 
 def test_a_job_that_is_sent_twice_is_paid_for_twice(tmp_path):
@@ -95,6 +139,35 @@ def test_only_what_was_asked_for_leaves(reveal):
     assert told == expected | {"train_loss" for _ in reveal}
 
 
+def test_a_server_that_asks_for_scores_all_the_same_gets_none():
+    def ask(app, message, context):
+        with pytest.raises(ValueError, match="reveals no scores"):
+            app(Message(message.content, context.node_id, "evaluate"), context)
+        return app(message, context)
+
+    adapting = {"personalisation.adapt_steps": 1, "evaluation.clients": False, "rounds": 1}
+    run_wrapped(NOISY | adapting, ask)
+
+
+def survey(folder, file, data, own=None):
+    """What a site with a ceiling reports when it is asked to read its file by these keys."""
+    data = {"label": "id", "test": "t.csv", "declared": True, "task": "regression"} | data
+    wanted = experiment(NOISY | {"data": data | {"columns": {"x": {"mean": 0, "deviation": 1}}}})
+    ceiling = Ceiling.of(1.0, None, None, folder)
+    site = Site([CPU], FolderStore(folder), own and wanted, data=str(file), ceiling=ceiling)
+    jobs.Briefing.of(wanted, None, ArrayRecord()).write(question := RecordDict())
+    return json.loads(jobs.read_report(site.survey(0, question)))
+
+
+def test_a_sites_count_of_rows_cannot_be_made_to_answer_questions(tmp_path):
+    (file := tmp_path / "site.csv").write_text("id,x\n101,1\n102,2\n103,3\n")
+    assert survey(tmp_path, file, {})["examples"] == 3
+    is_there = {"missing": ["102"], "unlabelled": "drop"}
+    with pytest.raises(InputError, match=r"data\.missing"):
+        survey(tmp_path, file, is_there)
+    assert survey(tmp_path, file, is_there, own=True)["examples"] == 2
+
+
 def test_an_errors_text_stays_with_the_client(tmp_path):
     def loss(outputs, labels):
         if len(labels) > 3 and outputs.requires_grad:
@@ -134,6 +207,16 @@ def test_a_server_cannot_loosen_what_a_site_has_set(own, has_ceiling, wanted, wo
     permissions.check_privacy(experiment(BUDGET | {"rounds": 7}))
     with pytest.raises(InputError, match=words):
         permissions.check_privacy(experiment(wanted))
+
+
+@pytest.mark.parametrize(
+    "more", [{"train.epochs": 100}, {"train.steps": 9}, {"train.batch_size": 80}]
+)
+def test_under_a_given_noise_the_steps_are_part_of_a_sites_budget(more):
+    permissions = Permissions(experiment(NOISY), "--experiment")
+    permissions.check_privacy(experiment(NOISY | {"train.lr": 1.0}))
+    with pytest.raises(InputError, match=r"the server asks for train\."):
+        permissions.check_privacy(experiment(NOISY | more))
 
 
 def test_the_ledger_survives_sigkill_on_both_sides(launch, tmp_path):

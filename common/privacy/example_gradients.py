@@ -134,6 +134,12 @@ def _check_examples_apart(model: nn.Module, task: Task, batch: Batch, buffers: T
             outputs: Tensor = model(batch[0][rows])
         return outputs
 
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    if any(table.max_norm is not None for table in tables):
+        raise InputError(
+            "privacy: an embedding with max_norm rescales the rows that examples look up, "
+            "without noise"
+        )
     if not _are_close(outputs_for([0, 1])[0], outputs_for([0, 2])[0]):
         raise InputError(
             "privacy: the model's output for one example depends on the others in its batch, so "
