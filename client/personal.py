@@ -1,18 +1,14 @@
-"""Adapting a model to one client, and saving it."""
-
-from pathlib import Path
+"""Adapting a model to one client."""
 
 import torch
 from torch import nn
 
 from umbel.common import schema
-from umbel.common.errors import RunError
+from umbel.common.arrays import Tensors
 from umbel.common.evaluation import placement
 from umbel.common.examples import Examples
-from umbel.common.files import FORMAT_VERSION, write_atomically
 from umbel.common.learning_schema import Personalisation
 from umbel.common.randomness import seeded_torch, stream
-from umbel.common.storage import serialise_tensors
 from umbel.common.task import Task
 from umbel.common.training import gradients
 from umbel.common.training.batches import plan_batches
@@ -26,8 +22,9 @@ def adapt(
     train: schema.Train,
     task: Task,
     seed: int,
+    masks: Tensors,
 ) -> None:
-    """Take plain SGD steps at the inner rate, in place."""
+    """Take plain SGD steps at the inner rate, in place. What is pruned stays so."""
     device, dtype = placement(model)
     train = train.model_copy(update={"steps": settings.adapt_steps})
     plan = plan_batches(len(examples), train, stream(seed, "batches"))
@@ -39,18 +36,10 @@ def adapt(
     def step(index: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
+        gradients.apply_masks(dict(model.named_parameters()), masks)
 
     optimizer.zero_grad()
     batches = (examples.batch(rows, device, dtype) for rows in order.split(plan.sizes))
     with seeded_torch(seed, device):
         for _ in steps(model, batches, rule, step):
             pass
-
-
-def save_model(model: nn.Module, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RunError(f"cannot make {path.parent}: {error.strerror}") from None
-    header = {"format_version": str(FORMAT_VERSION)}
-    write_atomically(path, serialise_tensors(model.state_dict(), header))
