@@ -77,23 +77,17 @@ class QuAFL(Asynchronous):
         self._outcomes.step_share = share
         return self._step(number, Blend(mean, share, phase.coordinator.model.buffers))
 
-    def _is_below_quorum(self) -> bool:
-        """A client that dropped out, or whose answer serves a later round, is not missed."""
-        outcomes = self._outcomes
-        present = sum(not outcome.dropped_out for outcome in outcomes.train.values())
-        outcomes.quorum = max(min(self._quorum.count, present), 1)
-        return len(outcomes.used) < outcomes.quorum
-
     def _has_quorum(self) -> bool:
-        return self._min_clients - len(self._away()) >= self._quorum.count
+        able = self._min_clients - len(self._phase.coordinator.selector.retired)
+        return able - len(self._away()) >= min(self._quorum.count, able)
 
     def _away(self) -> set[int]:
-        """The absent, and those who have yet to answer an earlier contact."""
+        """The absent, and those who have yet to answer an earlier contact, if they still train."""
         runtime, flights = self._runtime, self._flights.open
         asked = [key for key, flight in flights.items() if flight.hurried_at is not None]
         standings = runtime.watch(asked, runtime.now()) if asked else {}
         owing = {flights[key].cid for key in asked if standings[key] != Standing.READY}
-        return owing.union(runtime.absent())
+        return owing.union(runtime.absent()) - self._phase.coordinator.selector.retired.keys()
 
     def _extras(self, phase: Phase, cid: int, contacted: int) -> jobs.Extras:
         settings = self._settings
