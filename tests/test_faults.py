@@ -378,7 +378,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_kept(tmp_path, dama
 def test_two_servers_cannot_share_a_folder_and_signals_stop_both_sides(launch, tmp_path):
     file = experiment_file(tmp_path, ENDLESS | {"partition.clients": 1})
     server, client = launch.server(file, "--out", "run"), launch.client(0)
-    server.wait_for("round 2/")
+    server.wait_for("round 2 ")
     second = ("--address", "127.0.0.1:0", "--out", "run", "--resume")
     launch("flower-server", *second).refuses("run is in use by another run")
     launch("umbel", "health", launch.address).succeeds()

@@ -41,24 +41,30 @@ def test_the_losses_and_their_gradient():
 
 
 class Recording(nn.Module):
-    def __init__(self, outputs):
+    """Gives these outputs in turn."""
+
+    def __init__(self, outputs, norm):
         super().__init__()
-        self.outputs, self.calls = outputs, []
+        self.outputs, self.calls, self.norm = outputs, [], norm
 
     def forward(self, inputs):
         self.calls.append((len(inputs), self.training))
-        return self.outputs[-len(inputs) :]
+        return torch.cat(self.outputs[len(self.calls) - 1])
+
+
+KNOWN = torch.zeros(1, 3)
 
 
 @pytest.mark.parametrize(
-    ("objective", "outputs", "calls", "expected"),
+    ("objective", "norm", "outputs", "calls", "expected"),
     [
-        ("consistency", [WEAK, STRONG], [(7, True)], 0.7010),
-        ("self-training", [WEAK], [(3, False), (4, True)], 0.0165),
+        ("consistency", nn.BatchNorm1d(3), [[KNOWN, WEAK, STRONG]], [(7, True)], 0.7010),
+        ("consistency", None, [[WEAK], [KNOWN, STRONG]], [(3, True), (4, True)], 0.7010),
+        ("self-training", None, [[WEAK], [KNOWN, WEAK]], [(3, False), (4, True)], 0.0165),
     ],
 )
-def test_a_client_with_labels_adds_both_terms(objective, outputs, calls, expected):
-    model = Recording(torch.cat([torch.zeros(1, 3), *outputs]))
+def test_a_client_with_labels_adds_both_terms(objective, norm, outputs, calls, expected):
+    model = Recording(outputs, norm)
     views = Views(False, None, np.random.default_rng(0))
     technique = Guessing(SemiSupervised(objective=objective), TEN_CLASSES, views, 1)
     batch = torch.zeros(4, 5), torch.tensor([2, -1, -1, -1])
@@ -221,19 +227,20 @@ def test_every_objective_resumes_under_groups_codecs_and_masks(labels, objective
 
 @pytest.mark.parametrize("labels", ["server", "clients"])
 def test_rows_without_a_label_are_the_unlabelled_data(labels, tmp_path):
-    table = patients(200)
+    # Without the class in the middle, for which no guess is ever confident.
+    table, test = (
+        patients(400, seed).query("outcome != 'mild'").head(200).reset_index(drop=True)
+        for seed in (0, 1)
+    )
     table.loc[50:, "outcome"] = None
-    data = {
-        "source": save(table, tmp_path / "t.csv"),
-        "test": save(patients(seed=1), tmp_path / "u.csv"),
-    }
+    data = {"source": save(table, tmp_path / "t.csv"), "test": save(test, tmp_path / "u.csv")}
     changes = {
         "semi_supervised": {"labels": labels, "threshold": 0.9},
         "rounds": 15,
         "train.lr": 0.3,
     }
     result = run(data, changes, out=tmp_path / "run")
-    assert result.metrics.test_accuracy.iloc[-1] >= 0.7
+    assert result.metrics.test_accuracy.iloc[-1] >= 0.9
     assert result.metrics.confident_share.iloc[-1] > 0.2
     held = sum(int(row["examples"]) for row in rows(tmp_path / "run/clients.csv")[:4])
     assert held == (150 if labels == "server" else 200)

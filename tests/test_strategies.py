@@ -90,7 +90,7 @@ def test_the_sum_does_not_follow_arrival_order():
     [
         (0, "it has no examples"),
         (-1, "it claims -1 examples"),
-        (math.nan, "it claims nan examples"),
+        (math.nan, "'num-examples' is nan"),
     ],
 )
 def test_an_empty_or_false_count_is_left_out(count, reason, caplog):
