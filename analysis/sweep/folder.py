@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -47,7 +47,7 @@ class Trial:
         """Raises InputError if the folder holds another experiment."""
         experiment = self.set_up.repeat(self.repeat - 1)
         plan = plan_run(experiment.table(), {}, self.folder, self._has_begun)
-        return RunPlan(plan.experiment, self.set_up.code_folder, plan.out, plan.resume)
+        return replace(plan, code_folder=self.set_up.code_folder)
 
     def is_trained(self) -> bool:
         if not self._has_begun or read_json(self.folder / "run.json").get("status") != "finished":

@@ -14,7 +14,7 @@ from umbel.common.errors import InputError, one_line
 from umbel.common.examples import Batch
 from umbel.common.randomness import seeded_torch
 from umbel.common.task import Task
-from umbel.common.training.gradients import GradientRule
+from umbel.common.training.gradients import GradientRule, buffers_restored
 
 _HAS_HOOKS = WeakKeyDictionary[nn.Module, bool]()
 
@@ -34,10 +34,13 @@ class ExampleGradients:
 
     @classmethod
     def _probed(cls, model: nn.Module, task: Task, like: Batch) -> "ExampleGradients":
-        was_training, buffers = model.training, _copies(model)
+        was_training = model.training
         try:
-            with seeded_torch(0, like[0].device), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with (
+                buffers_restored(model) as buffers,
+                seeded_torch(0, like[0].device),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 return cls._tried(model.train(), task, _made_up(like, task), buffers)
         except InputError:
             raise
@@ -48,8 +51,6 @@ class ExampleGradients:
             ) from error
         finally:
             model.train(was_training).zero_grad()
-            for name, value in model.named_buffers():
-                value.copy_(buffers[name])
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -169,10 +170,6 @@ def _made_up(like: Batch, task: Task) -> Batch:
 
 def _are_close(one: Tensor, other: Tensor) -> bool:
     return bool((one - other).norm() <= 1e-3 * other.norm() + 1e-5)
-
-
-def _copies(model: nn.Module) -> Tensors:
-    return {name: value.clone() for name, value in model.named_buffers()}
 
 
 def _owns_weights(layer: nn.Module) -> bool:

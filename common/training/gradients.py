@@ -1,6 +1,7 @@
 """Objectives and gradient rules. A technique takes a rule and returns a rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -103,6 +104,17 @@ def straight_through(inner: GradientRule, weights: Tensors, masks: Tensors) -> G
         return loss
 
     return rule
+
+
+@contextmanager
+def buffers_restored(model: nn.Module) -> Iterator[Tensors]:
+    """For passes in training mode that must leave no trace. Gives the buffers as they were."""
+    before = {name: value.clone() for name, value in model.named_buffers()}
+    try:
+        yield before
+    finally:
+        for name, value in model.named_buffers():
+            value.copy_(before[name])
 
 
 def apply_masks(weights: Tensors, masks: Tensors) -> None:

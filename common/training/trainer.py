@@ -136,12 +136,11 @@ class Trainer:
     def full_gradient(self, job: Job, examples: Examples) -> Tensor:
         """The objective's mean gradient over all examples, at the model's weights as they stand."""
         model, weights = self._model.train(), [self._weights[name] for name in self._layout.weights]
-        buffers = {name: value.clone() for name, value in model.named_buffers()}
         total = torch.zeros(self._layout.size, dtype=self._layout.dtype, device=self._device)
         if (semi := self._experiment.semi_supervised) and semi.objective == "labels-only":
             examples = examples.subset((examples.labels >= 0).nonzero()[:, 0])
         is_known, size = examples.labels >= 0, self._settings.batch_size
-        with seeded_torch(job.seed, self._device):
+        with seeded_torch(job.seed, self._device), gradients.buffers_restored(model):
             for kind, labelled in ((is_known, len(examples)), (~is_known, 0)):
                 objective = gradients.supervised(self._task.loss)
                 if semi:
@@ -154,8 +153,6 @@ class Trainer:
                     loss = objective(model, examples.batch(batch, self._device, self._dtype))
                     found = torch.autograd.grad(loss, weights, materialize_grads=True)
                     total.add_(torch.cat([g.flatten() for g in found]), alpha=len(batch))
-        for name, value in model.named_buffers():
-            value.copy_(buffers[name])
         return (total / len(examples)).cpu()
 
     def _batches(self, job: Job, examples: Examples, technique: Technique) -> Iterator[Batch]:
