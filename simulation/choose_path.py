@@ -20,6 +20,8 @@ from umbel.simulation.batched.own_steps import MOST_CLIENTS
 from umbel.simulation.batched.program import Program
 from umbel.simulation.batched.tracing import CannotBatchError, trace
 from umbel.simulation.client_setup import ClientSetup
+from umbel.simulation.compiled.library import CannotCompileError
+from umbel.simulation.compiled.network import compiled_network
 from umbel.simulation.grids.local import AheadGrid, HostGrid, LazyGrid
 from umbel.simulation.grids.pool import PoolGrid
 from umbel.simulation.grids.virtual_clock import VirtualGrid
@@ -37,32 +39,35 @@ def open_grid(
     """The Grid, and words for the path that it takes."""
     experiment, devices = setup.experiment, resolve_devices(device)
     clients, cores = experiment.partition.clients, experiment.simulation.threads
-    setup, size, how = choose_path(setup, devices, workers)
+    setup, size, way = choose_path(setup, devices, workers)
     processes = min(_processes(experiment, workers), -(-experiment.cohort_size // size))
     # Only now, as tracing has run autograd.
     fork = processes > 1 and can_fork(devices[0])
     if processes > 1 and (fork or workers):
         places = [resolve_devices(own) for own in in_turn(device, processes)]
         pool = stack.enter_context(PoolGrid(setup, places, fork, size))
-        return pool, f"{how}, in {processes} processes"
+        return pool, f"{path_words(setup, size, way)}, in {processes} processes"
     # Without forking a process starts slowly, and needs a model that can be pickled.
-    if processes > 1 and setup.program is not None:
-        size, how = _groups(setup, setup.program, devices[0], 1)
+    size = _group_size(setup, devices[0], 1)
     is_ahead = setup.program is not None and isinstance(experiment.strategy, Asynchronous)
     grid = (AheadGrid if is_ahead else HostGrid)(setup.host(devices, cores), clients, size)
-    return grid, f"{how}, in this process"
+    return grid, f"{path_words(setup, size, way)}, in this process"
 
 
 def choose_path(
     setup: ClientSetup, devices: list[torch.device], workers: int | None
 ) -> tuple[ClientSetup, int, str]:
-    """The set-up with any stacked form, how many clients go together, and words for that."""
+    """The set-up with any stacked form, how many clients go together, and how they train."""
     try:
         program = batched_program(setup, devices)
     except CannotBatchError as reason:
         return setup, 1, f"on the ordinary loop ({reason})"
-    processes = _processes(setup.experiment, workers)
-    return replace(setup, program=program), *_groups(setup, program, devices[0], processes)
+    try:
+        network, way = compiled_network(setup.problem, setup.model, program, devices[0]), "compiled"
+    except CannotCompileError as reason:
+        network, way = None, f"stacked ({reason})"
+    setup = replace(setup, program=program, network=network)
+    return setup, _group_size(setup, devices[0], _processes(setup.experiment, workers)), way
 
 
 def needs_one_process(experiment: Experiment) -> bool:
@@ -77,12 +82,15 @@ def _processes(experiment: Experiment, workers: int | None) -> int:
     return 1 if needs_one_process(experiment) else min(workers or fitting, experiment.cohort_size)
 
 
-def _groups(
-    setup: ClientSetup, program: Program, device: torch.device, processes: int
-) -> tuple[int, str]:
+def _group_size(setup: ClientSetup, device: torch.device, processes: int) -> int:
+    if setup.program is None:
+        return 1
     together = setup.experiment.strategy.updates_per_round(setup.experiment.partition.clients)
-    size = group_size(together, processes, _largest_group(setup, program, device))
-    return size, f"as batched cohorts of {size}"
+    return group_size(together, processes, _largest_group(setup, setup.program, device))
+
+
+def path_words(setup: ClientSetup, size: int, way: str) -> str:
+    return way if setup.program is None else f"as batched cohorts of {size}, {way}"
 
 
 def on_virtual_clock(grid: LazyGrid, setup: ClientSetup) -> BaseGrid:

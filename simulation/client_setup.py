@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,8 +21,11 @@ from umbel.common.training.client_part import ClientPart
 from umbel.common.training.problem import Problem
 from umbel.common.util.memory import keep_freed_memory
 from umbel.server.techniques import server_parts
+from umbel.simulation.batched.cohort import train_stacked
 from umbel.simulation.batched.cohort_host import CohortHost
 from umbel.simulation.batched.program import Program
+from umbel.simulation.compiled.cohort import train_compiled
+from umbel.simulation.compiled.network import Network
 from umbel.simulation.host import Host
 
 
@@ -36,6 +40,8 @@ class ClientSetup:
     personal_folder: Path | None = None
     # For batched cohorts. It holds closures, and so crosses only to a forked process.
     program: Program | None = None
+    # If those are trained by the compiled kernels.
+    network: Network | None = None
 
     @property
     def experiment(self) -> schema.Experiment:
@@ -66,4 +72,7 @@ class ClientSetup:
             for spec in client_parts(experiment, self.problem.techniques)
         )
         threads = stacked_threads or experiment.train.threads
-        return CohortHost(app, worker, self.program, threads, sends_means)
+        train = partial(train_stacked, self.program)
+        if self.network:
+            train = partial(train_compiled, self.network)
+        return CohortHost(app, worker, train, threads, sends_means)

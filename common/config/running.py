@@ -56,6 +56,7 @@ def _default_threads() -> int:
 
 class Simulation(Section):
     batched: bool = True
+    compiled: bool = True
     threads: Annotated[int, Field(ge=1, le=1024)] = Field(default_factory=_default_threads)
 
 

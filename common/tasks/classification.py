@@ -106,6 +106,10 @@ class Classification(Task):
     def has_stacked_loss(self) -> bool:
         return not self.gives_probabilities
 
+    @property
+    def compiled_loss(self) -> str | None:
+        return "cross-entropy" if self.has_stacked_loss else None
+
     @classmethod
     def traits(cls) -> Declared:
         return Declared("data.task")

@@ -147,6 +147,10 @@ class Regression(Task):
     def has_stacked_loss(self) -> bool:
         return not self.target.names
 
+    @property
+    def compiled_loss(self) -> str | None:
+        return "squared error" if self.has_stacked_loss else None
+
     @classmethod
     def traits(cls) -> Declared:
         return Declared("data.task", rules_out=[Trait.CLASSES.because("the label is a quantity")])

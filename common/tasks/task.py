@@ -133,6 +133,11 @@ class Task:
         """Without it, a batched cohort calls `loss` for each client, which is slower."""
         return False
 
+    @property
+    def compiled_loss(self) -> str | None:
+        """Which of the losses of the simulator's compiled kernels it is, if any."""
+        return None
+
     @classmethod
     def traits(cls) -> Declared:
         no_classes = Trait.CLASSES.because("the task has no single class for each example")

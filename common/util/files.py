@@ -141,6 +141,10 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "umbel"
+
+
 def check_writable(folder: Path, option: str) -> None:
     with on_os_error(f"{option} {folder} is not a writable folder"):
         folder.mkdir(parents=True, exist_ok=True)

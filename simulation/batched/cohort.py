@@ -40,6 +40,12 @@ _BLOCK_ROWS = 100
 _WIDE_INPUT = 256
 
 
+def train_stacked(
+    program: Program, jobs: Sequence[Job], examples: Examples, shares: Tensor | None
+) -> tuple[list[Trained], Tensors | None]:
+    return Cohort(program, jobs).train(examples, shares)
+
+
 class Cohort:
     """One group's training. Its jobs must come longest first, each with a model of its own."""
 

@@ -1,33 +1,38 @@
-"""Answering a group of training jobs with one stacked computation."""
+"""Answering a group of training jobs together."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from flwr.app import ArrayRecord, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from umbel.client.workers.worker import Worker
+from umbel.common.data.examples import Examples
 from umbel.common.errors import OUT_OF_MEMORY, PayloadError, RunError, is_out_of_memory
 from umbel.common.protocol import jobs
 from umbel.common.protocol.arrays import to_record
 from umbel.common.tensors.devices import has_room, threads
+from umbel.common.tensors.raw import Tensors
 from umbel.common.training.assignment import Trained
 from umbel.common.training.job import Job
 from umbel.common.transport import wire
-from umbel.simulation.batched.cohort import Cohort
-from umbel.simulation.batched.program import Program
 from umbel.simulation.host import Envelope, Host
+
+# Trains jobs that come longest first. Given their shares, it may give their mean model too.
+TrainGroup = Callable[
+    [Sequence[Job], Examples, torch.Tensor | None], tuple[list[Trained], Tensors | None]
+]
 
 
 class CohortHost(Host):
     def __init__(
-        self, app: ClientApp, worker: Worker, program: Program, threads: int, sends_means: bool
+        self, app: ClientApp, worker: Worker, train: TrainGroup, threads: int, sends_means: bool
     ) -> None:
         """`sends_means` says that the server needs only the mean of a group's models."""
         clients, device = worker.experiment.partition.clients, worker.local.device
         super().__init__(app, clients)
-        self._worker, self._program, self._threads = worker, program, threads
+        self._worker, self._train_group, self._threads = worker, train, threads
         examples = worker.problem.data.train()
         self._examples = examples.to(device) if has_room(device, examples.nbytes) else examples
         self._sends_means, self._workers = sends_means, list[Worker]()
@@ -66,7 +71,7 @@ class CohortHost(Host):
             shares = torch.tensor(counts, dtype=torch.float64) / sum(counts)
         try:
             with threads(self._threads):
-                results, mean = Cohort(self._program, members).train(self._examples, shares)
+                results, mean = self._train_group(members, self._examples, shares)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise RunError(f"{OUT_OF_MEMORY}, or set simulation.batched = false") from error

@@ -26,15 +26,21 @@ def can_fold(program: Program, job: Job) -> bool:
     return all(isinstance(part, LinearTerm) and uses_all for part in terms)
 
 
+def linear_terms(job: Job) -> tuple[float, Tensor | None]:
+    """The sum of their pulls, and of their offsets."""
+    terms = [part for part in job.parts if isinstance(part, LinearTerm)]
+    offsets = [offset for term in terms if (offset := term.offset()) is not None]
+    return sum(term.pull() for term in terms), sum(offsets[1:], offsets[0]) if offsets else None
+
+
 class FoldedSgd:
     def __init__(self, jobs: Sequence[Job], start: Tensors, delayed: str | None) -> None:
         """`start` holds the stacked weights to step, and is left as it is."""
         self._jobs, self._start = jobs, start
         self._settings, layout = jobs[0].model.experiment.train, jobs[0].model.layout
-        terms = [[part for part in job.parts if isinstance(part, LinearTerm)] for job in jobs]
-        self._pulls = dict.fromkeys(layout.weights, sum(term.pull() for term in terms[0]))
-        offsets = [[o for term in own if (o := term.offset()) is not None] for own in terms]
-        sums = [sum(own[1:], own[0]) for own in offsets if own]
+        pulls, offsets = zip(*map(linear_terms, jobs), strict=True)
+        self._pulls = dict.fromkeys(layout.weights, pulls[0])
+        sums = [offset for offset in offsets if offset is not None]
         self._offsets = layout.views(torch.stack(sums)) if sums else {}
         velocities = {
             name: _saved_velocities(jobs, name, stack[0]) for name, stack in start.items()

@@ -13,7 +13,7 @@ from umbel.common.tensors.raw import Tensors
 from umbel.simulation.batched.delayed_linear import DelayedLinear
 
 # A sum of squares far below that at which the server refuses an update.
-_SURELY_SOUND = 1e30
+SURELY_SOUND = 1e30
 
 
 def group_mean(
@@ -37,4 +37,4 @@ def group_mean(
             means[name] = (shares.to(flat) @ flat).view(stack.shape[1:]).to(stack.dtype)
         else:
             means[name] = stack.amax(0)
-    return means if torch.stack(squares).sum() < _SURELY_SOUND else None
+    return means if torch.stack(squares).sum() < SURELY_SOUND else None

@@ -11,8 +11,8 @@ from umbel.common.tensors.storage import Tree
 from umbel.common.training.job import Job
 from umbel.simulation.batched.dense_head import Gradient
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_EPSILON = 1e-8
+MOMENTS = ("exp_avg", "exp_avg_sq")
+EPSILON = 1e-8
 
 
 class StackedAdam:
@@ -29,7 +29,7 @@ class StackedAdam:
             for name, stack in self.weights.items():
                 moments = torch.zeros_like(stack[0]), torch.zeros_like(stack[0])
                 if saved := job.download.state.get("optimizer", {}).get(name):
-                    for own, key in zip((*moments, count), (*_MOMENTS, "step"), strict=True):
+                    for own, key in zip((*moments, count), (*MOMENTS, "step"), strict=True):
                         own.copy_(saved[key])
                 self._rows[client][name] = stack[client], *moments, count
 
@@ -47,7 +47,7 @@ class StackedAdam:
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
                 weight_decay=settings.weight_decay,
-                eps=_EPSILON,
+                eps=EPSILON,
                 amsgrad=False,
                 maximize=False,
             )
@@ -55,9 +55,7 @@ class StackedAdam:
     def state(self, client: int) -> Tree:
         rows = self._rows[client]
         return {
-            name: dict(zip((*_MOMENTS, "step"), rows[name][1:], strict=True))
-            if name in rows
-            else {}
+            name: dict(zip((*MOMENTS, "step"), rows[name][1:], strict=True)) if name in rows else {}
             for name in self._jobs[client].model.weights
         }
 

@@ -108,7 +108,8 @@ def _translate(traced: fx.GraphModule, values: Values, by_example: bool) -> Prog
         if isinstance(layer, nn.Conv1d | nn.Conv2d)
     )
     leaves = [name for name in used if name not in by_hand]
-    return Program(trunk, head, set(used), leaves, next(at_input, None), work)
+    sample = {node: values[node] for node in (first, *nodes[:before])}
+    return Program(trunk, head, set(used), leaves, next(at_input, None), work, sample)
 
 
 def _trunk(

@@ -36,9 +36,9 @@ def install(folder, how):
             subprocess.run([*git, *step], check=True)
         target = f"git+{source.as_uri()}"
     subprocess.run([*pip, "install", *offline, "--ignore-installed", target], check=True)
+    files = [path for package in PACKAGES for path in (source / package).rglob("*.*")]
+    assert not [p for p in files if not (site / "umbel" / p.relative_to(source)).exists()]
     shutil.rmtree(source)
-    assert all((site / "umbel" / package / "py.typed").exists() for package in PACKAGES)
-    assert (site / "umbel" / "common" / "transport" / "wire.proto").exists()
     return folder / "env" / "bin"
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from umbel.common.errors import InputError
+from umbel.common.util.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def find_folder(name: str) -> Path | None:
 def find_or_download(name: str, download: RemoteFile) -> Path:
     if folder := find_folder(name):
         return folder
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "umbel"
+    root = cache_folder()
     folder = root / download.subfolder
     done = root / Path(download.subfolder).parts[0] / "complete"
     try:
