@@ -108,7 +108,7 @@ def step_ms(model_name: str, batch_size: int) -> dict[str, float]:
     for mode, layout in product(("hooks", "ghost"), (torch.contiguous_format, torch.channels_last)):
         epochs[f"{mode} {layout}"] = opacus_epoch(new_model(), *ready, batch_size, mode, layout)
     times, steps = {name: [] for name in epochs}, -(-len(share) // batch_size)
-    for _ in range(4):
+    for _ in range(8):
         for name, epoch in epochs.items():
             began = time.perf_counter()
             epoch()

@@ -92,8 +92,7 @@ static void linear_backward(const Layer *layer, const Step *step, Index examples
         memset(by_inputs + e * width, 0, width * sizeof(float));
         add_rows(by_inputs + e * width, 1, by_outputs + e * units, 1, units, matrix, width, terms);
     }
-    // Backwards, as the last rows are still in the cache, and the first are needed next.
-    for (Index u = units - 1; u >= 0; u--) {
+    for (Index u = 0; u < units; u++) {
         float *to = step->is_plain ? matrix + u * width : memset(gradient, 0, width * sizeof(float));
         const float scale = step->is_plain ? -step->step_size : 1;
         add_rows(to, scale, by_outputs + u, units, examples, inputs, width, terms);
