@@ -23,6 +23,7 @@ RecordT = TypeVar("RecordT", ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 T = TypeVar("T")
 
+_DESCRIPTION = ("dtype", "shape", "stype")
 RUN_ID = 1
 SERVER_NODE = SUPERLINK_NODE_ID
 APP_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
@@ -77,6 +78,13 @@ class _DeferredArray(Array):
     @data.setter
     def data(self, data: bytes) -> None:
         vars(self)["data"] = data
+
+    def __eq__(self, other: object) -> bool:
+        """Flower's own would find no Array of another class equal."""
+        if not isinstance(other, Array):
+            return NotImplemented
+        same_data = data_of(self) is data_of(other) or self.data == other.data
+        return same_data and all(getattr(self, k) == getattr(other, k) for k in _DESCRIPTION)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return new_array, (self.dtype, self.shape, self.stype, self.data)

@@ -38,15 +38,22 @@ class MemorySpool:
         self._pieces.append(data)
 
     def read(self, size: int) -> bytes:
+        return b"".join(self._take(size))
+
+    def later(self, size: int) -> Data:
+        """An array that is joined only in its turn is still in the cache when it is used."""
+        if size <= _ALWAYS_IN_MEMORY:
+            return self.read(size)
+        return Deferred(size, partial(b"".join, self._take(size)))
+
+    def _take(self, size: int) -> list[memoryview]:
         taken = []
         while size:
             if len(piece := self._pieces.popleft()) > size:
                 self._pieces.appendleft(piece[size:])
             taken.append(piece[:size])
             size -= len(taken[-1])
-        return b"".join(taken)
-
-    later = read
+        return taken
 
     def close(self) -> None:
         self._pieces.clear()

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from umbel.common.errors import PayloadError
 from umbel.common.transport import wire
@@ -19,6 +20,21 @@ _FRAMES_IN_WINDOW = 4
 _LEAST_SPLIT = 2**18
 
 
+@dataclass
+class _Count:
+    """The bytes of data in one direction. Both ends work out from it what is to be confirmed."""
+
+    total: int = 0
+    due: int = 0
+
+    def add(self, size: int) -> None:
+        self.total += size
+        # Only a large window has frames of full size. Confirming each would cost a tenth.
+        window = _FRAMES_IN_WINDOW * size if size == wire.CHUNK_SIZE else 0
+        if size and self.total - self.due >= max(window, LEAST_WINDOW // _FRAMES_IN_WINDOW):
+            self.due = self.total
+
+
 class Sender:
     """One connection's outgoing frames, in order, and no faster than the other end takes them."""
 
@@ -29,8 +45,9 @@ class Sender:
         self._queue: deque[pb.Frame | int] = deque()
         self._messages: dict[int, wire.RawMessage] = {}
         self._frames: Iterator[wire.Frame] | None = None
-        # Bytes of data on this connection: each way, and how many of them are confirmed.
-        self._sent = self._confirmed = self._received = self._reported = 0
+        # On this connection: each way, and how many of those bytes are confirmed.
+        self._sent, self._received = _Count(), _Count()
+        self._confirmed = self._reported = 0
         self._lately, self._confirmed_at = 0.0, time.monotonic()
 
     def put(self, item: pb.Frame | wire.RawMessage) -> None:
@@ -44,9 +61,9 @@ class Sender:
 
     def note(self, frame: pb.Frame, size: int) -> None:
         """Every frame from the other end passes here, with the size of its data."""
-        self._received += size
+        self._received.add(size)
         if frame.HasField("received"):
-            if not self._confirmed < frame.received <= self._sent:
+            if not self._confirmed < frame.received <= self._sent.total:
                 raise PayloadError("it confirmed bytes that were not under way")
             self._lately = self._carried_lately() + frame.received - self._confirmed
             self._confirmed, self._confirmed_at = frame.received, time.monotonic()
@@ -54,24 +71,28 @@ class Sender:
     def take(self) -> wire.Frame | None:
         """The next frame. None until something is put or noted."""
         # Before all else, or two ends with full windows would wait for each other.
-        if self._is_paced and self._received - self._reported >= LEAST_WINDOW // _FRAMES_IN_WINDOW:
-            self._reported = self._received
-            return pb.Frame(received=self._received)
+        if self._is_paced and self._reported < self._received.due:
+            self._reported = self._received.total
+            return pb.Frame(received=self._reported)
         while self._queue:
             if isinstance(item := self._queue[0], pb.Frame):
                 self._queue.popleft()
                 return item
             if item in self._messages:
-                if self._is_paced and self._sent - self._confirmed >= self._window():
+                if self._is_paced and self._must_wait():
                     return None
                 self._frames = self._frames or self._begin(self._messages[item])
                 if (frame := next(self._frames, None)) is not None:
-                    self._sent += frame.size if isinstance(frame, wire.Chunk) else len(frame.data)
+                    self._sent.add(frame.size if isinstance(frame, wire.Chunk) else len(frame.data))
                     return frame
             self.drop(item)
             self._queue.popleft()
             self._frames = None
         return None
+
+    def _must_wait(self) -> bool:
+        is_full = self._sent.total - self._confirmed >= self._window()
+        return is_full and self._confirmed < self._sent.due
 
     def _begin(self, raw: wire.RawMessage) -> Iterator[wire.Frame]:
         # The other end gives up what it has of one message when another starts.

@@ -53,7 +53,7 @@ class Mean:
     def __init__(self, by_examples: bool) -> None:
         self._by_examples = by_examples
         self._total: float = 0
-        self._delta = torch.empty(0)
+        self._delta = torch.zeros(())
         # The members of a batched group share one update, which is added once.
         self._pending: tuple[Tensor, float] | None = None
         self._absent: Tensor | None = None
@@ -62,7 +62,6 @@ class Mean:
 
     def add(self, update: Update) -> None:
         if not self._total:
-            self._delta = torch.zeros_like(update.delta)
             self._types = {name: value.dtype for name, value in update.buffers.items()}
         weight = update.weight(self._by_examples)
         self._total += weight
@@ -84,8 +83,9 @@ class Mean:
 
     def _add_pending(self) -> None:
         if self._pending is not None:
-            self._delta.add_(self._pending[0], alpha=self._pending[1])
-            self._pending = None
+            (delta, weight), self._pending = self._pending, None
+            add = self._delta.add_ if self._delta.ndim else self._delta.add
+            self._delta = add(delta, alpha=weight)
 
     def result(self) -> tuple[Tensor, Tensors]:
         self._add_pending()

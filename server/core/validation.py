@@ -55,17 +55,20 @@ def read_whole_model(content: RecordDict, layout: Layout, base: Snapshot) -> tup
     record = only_record(content, ArrayRecord)
 
     def read() -> tuple[Tensor, Tensors]:
-        update = _difference(record, layout, base)
-        check_values(*update, layout, base)
-        return update
+        delta, buffers, squares = _difference(record, layout, base)
+        check_values(delta, buffers, layout, base, squares)
+        return delta, buffers
 
     return read_once(record, base, read)
 
 
-def _difference(record: ArrayRecord, layout: Layout, base: Snapshot) -> tuple[Tensor, Tensors]:
-    """An array at a time, as a very large reply is still in its file."""
+def _difference(
+    record: ArrayRecord, layout: Layout, base: Snapshot
+) -> tuple[Tensor, Tensors, Tensor]:
+    """And its sum of squares. An array at a time, as a very large reply is still in its file."""
     check_names(record, layout.travelling)
     delta, buffers = torch.empty_like(base.weights), {}
+    squares = delta.new_zeros(())
     before, changes = layout.views(base.weights), layout.views(delta)
     for name, entry in layout.travelling.items():
         tensor = tensor_of(record, name)
@@ -75,14 +78,17 @@ def _difference(record: ArrayRecord, layout: Layout, base: Snapshot) -> tuple[Te
         check_entries({name: tensor}, {name: entry})
         if name in changes:
             torch.sub(tensor.to(delta.dtype), before[name], out=changes[name])
+            squares += (flat := changes[name].view(-1)).dot(flat)
         else:
             buffers[name] = tensor.clone()
-    return delta, buffers
+    return delta, buffers, squares
 
 
-def check_values(delta: Tensor, buffers: Tensors, layout: Layout, base: Snapshot) -> None:
+def check_values(
+    delta: Tensor, buffers: Tensors, layout: Layout, base: Snapshot, squares: Tensor | None = None
+) -> None:
     # One pass finds NaN and infinity, and values that would overflow a sum or a second moment.
-    if not delta.dot(delta).isfinite():
+    if not (delta.dot(delta) if squares is None else squares).isfinite():
         for name, view in layout.views(delta).items():
             if not all_finite(view):
                 raise NonFiniteError(f"'{name}' holds NaN or infinity")

@@ -1,8 +1,9 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
-from flwr.app import RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -43,6 +44,33 @@ def test_little_is_under_way_until_it_is_confirmed_and_a_fast_link_gets_full_fra
         assert 0 < size_of(frames) <= 2 * sent
         sent, largest = sent + size_of(frames), max(largest, len(frames[0].data))
     assert largest == wire.CHUNK_SIZE
+
+
+def test_full_frames_are_confirmed_in_fours_and_never_waited_for_in_vain():
+    sender, receiver, sizes, reports = Sender(CONFIRMS), Sender(CONFIRMS), [], 0
+    sender.put(raw := message(2**26))
+    while sum(sizes) < raw.start.size:
+        (frame,) = as_protobuf([sender.take()])
+        sizes.append(len(frame.data))
+        receiver.note(frame, sizes[-1])
+        if report := receiver.take():
+            sender.note(report, 0)
+            reports += sizes[-1] == wire.CHUNK_SIZE
+        elif sizes.count(wire.CHUNK_SIZE) == 42:
+            # After a long silence the window is small, and two full frames are unconfirmed.
+            sender._confirmed_at -= 3600
+    assert sizes.count(wire.CHUNK_SIZE) > 42
+    assert 10 <= reports <= sizes.count(wire.CHUNK_SIZE) // 4
+
+
+def test_an_array_that_is_joined_late_equals_the_one_that_was_sent():
+    arrays = ArrayRecord({"w": Array(np.arange(300_000.0))})
+    raw, receiver = wire.pack_reply("train", RecordDict({"arrays": arrays}), 1), Receiver()
+    receiver.begin(raw.start, MemorySpool)
+    *_, whole = (receiver.add(memoryview(frame.data)) for frame in as_protobuf(raw.frames()))
+    found = whole.open(0, is_reply=True).content["arrays"]["w"]
+    assert found == arrays["w"] == copy.deepcopy(found)
+    assert arrays["w"] == found != Array(np.arange(300_000.0) + 1)
 
 
 def test_an_end_that_does_not_confirm_gets_all_at_once_and_no_confirmations():
