@@ -78,8 +78,7 @@ class ModelTransfer:
         zeros = values.new_zeros(()).expand(len(values))
         payload = codecs.encode(self._codec, values, seed, zeros, layers)
         if self._codec.error_feedback:
-            sent = codecs.decode(payload, len(values), layers=layers)
-            state["residual"] = spread(values.cpu() - sent, mask)
+            state["residual"] = spread(codecs.subtract(payload, values.cpu(), layers), mask)
         pieces.append(Piece(Kind.ADD, payload))
         packed.write_pieces(reply, pieces, self._layout, trained.buffers)
         return state
@@ -100,9 +99,7 @@ class ModelTransfer:
             self._basis.restored(state["basis"])
             if self._basis and "basis" in state
             else self._basis,
-        )
-        for piece in pieces:
-            replica = replica.apply(piece)
+        ).follow(pieces)
         if replica.checksum(mode) != expected[1]:
             raise PayloadError("the download did not lead to the server's model")
         if mode != Mode.WHOLE:

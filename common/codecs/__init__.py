@@ -7,7 +7,7 @@ values belong to.
 
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -72,13 +72,32 @@ def decode(
     return values
 
 
-def added(payload: bytes, held: Tensor, layers: Layers) -> Tensor:
-    """`held` plus the decoded values, to the bit."""
-    if payload[:1] != bytes([_TOP_K]) or len(payload) > _MOST_REMEMBERED:
-        return decode(payload, len(held), layers=layers).to(held.dtype).add_(held)
-    where, kept = _sparse(payload, len(held))
-    # Adding the zeros would turn any -0 into 0, and a checksum would tell.
-    return (held + 0.0).index_copy_(0, where, held[where] + kept.to(held.dtype))
+def added(payloads: Sequence[bytes], held: Tensor, layers: Layers) -> Tensor:
+    """`held` plus each payload's decoded values in turn, to the bit."""
+    total, was_sparse = held, False
+    for payload in payloads:
+        if is_sparse := _is_sparse(payload):
+            where, kept = _sparse(payload, len(held))
+            # Adding the zeros would turn any -0 into 0, and a checksum would tell.
+            total = total if was_sparse else total + 0.0
+            total.numpy()[where.numpy()] += kept.to(held.dtype).numpy()
+        else:
+            total = decode(payload, len(held), layers=layers).to(held.dtype).add_(total)
+        was_sparse = is_sparse
+    return total
+
+
+def subtract(payload: bytes, values: Tensor, layers: Layers) -> Tensor:
+    """`values` less the decoded ones, perhaps in place."""
+    if not _is_sparse(payload):
+        return values - decode(payload, len(values), layers=layers)
+    where, kept = topk.decode_sparse(_unseal(payload, len(values))[1], len(values))
+    values.numpy()[where.numpy()] -= kept.numpy()
+    return values
+
+
+def _is_sparse(payload: bytes) -> bool:
+    return payload[:1] == bytes([_TOP_K]) and len(payload) <= _MOST_REMEMBERED
 
 
 @lru_cache(maxsize=64)

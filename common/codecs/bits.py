@@ -3,6 +3,7 @@
 import struct
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,8 @@ class Reader:
 
 def pack(codes: Tensor, bits: int) -> Body:
     """The low bits of integers: a plane for each whole byte, then the rest, 8 codes a group."""
+    if bits == 1 and codes.is_cpu:  # The same bytes, far sooner.
+        return [np.packbits(codes.numpy() & 1, bitorder="little").data]
     planes = [(codes >> shift if shift else codes).to(torch.uint8) for shift in range(0, bits, 8)]
     if width := bits % 8:
         words = torch.nn.functional.pad(planes[-1] & (2**width - 1), (0, -len(codes) % 8))
@@ -63,6 +66,9 @@ def pack(codes: Tensor, bits: int) -> Body:
 
 
 def unpack(reader: Reader, count: int, bits: int) -> Tensor:
+    if bits == 1:
+        raw = np.frombuffer(reader.take(-(-count // 8)), np.uint8)
+        return torch.from_numpy(np.unpackbits(raw, count=count, bitorder="little"))
     planes = [reader.tensor(count, torch.uint8) for _ in range(bits // 8)]
     if width := bits % 8:
         groups = reader.tensor(-(-count // 8) * width, torch.uint8).view(-1, width)

@@ -25,8 +25,8 @@ def encode(positions: NDArray[np.int64]) -> Body:
     coder = zlib.compressobj(9, zlib.DEFLATED, _RAW_DEFLATE, 8, zlib.Z_HUFFMAN_ONLY)
     coded = coder.compress(symbols.data) + coder.flush()
     planes = [np.empty(0, np.uint8)]
-    while (longer := low_bits > 0).any():
-        gaps, low_bits = gaps[longer], low_bits[longer] - 1
+    while len(longer := np.flatnonzero(low_bits > 0)):
+        gaps, low_bits = gaps.take(longer), low_bits.take(longer) - 1
         planes.append((gaps >> low_bits & 1).astype(np.uint8))
     return [
         _HEADER.pack(len(positions), len(coded)),
@@ -50,11 +50,11 @@ def decode(reader: Reader, limit: int) -> NDArray[np.int64]:
     low_bits = np.maximum(symbols >> 2, 1) - 1
     gaps = (symbols - 4 * low_bits).astype(np.int64)
     bits = np.unpackbits(np.frombuffer(reader.take(-(-int(low_bits.sum()) // 8)), np.uint8))
-    rows, plane = np.flatnonzero(low_bits), 0
+    rows, plane = np.flatnonzero(low_bits > 0), 0
     while len(rows):
-        gaps[rows] = gaps[rows] << 1 | bits[: len(rows)]
+        gaps[rows] = gaps.take(rows) << 1 | bits[: len(rows)]
         bits, plane = bits[len(rows) :], plane + 1
-        rows = rows[low_bits[rows] > plane]
+        rows = rows.compress(low_bits.take(rows) > plane)
     if gaps.sum(dtype=np.float64) + count > limit:
         raise PayloadError("the payload's positions run past the end")
     gaps[1:] += 1

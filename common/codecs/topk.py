@@ -21,7 +21,7 @@ _EXACT = 32
 def encode(codec: schema.TopK, values: Tensor, generator: torch.Generator) -> Body:
     # A zero needs no sending, and as a sign it would come back as large as its neighbours.
     chosen = largest(values, math.ceil(codec.keep * len(values) - 1e-9)).cpu().numpy()
-    kept = values[torch.from_numpy(where := np.flatnonzero(chosen)).to(values.device)]
+    kept = values.take(torch.from_numpy(where := np.flatnonzero(chosen)).to(values.device))
     if not kept.all():
         kept, where = kept[kept != 0], where[(kept != 0).cpu().numpy()]
     body = [_HEADER.pack(codec.bits, codec.bucket), *positions.encode(where)]
@@ -53,7 +53,7 @@ def decode_sparse(reader: Reader, count: int) -> tuple[Tensor, Tensor]:
             kept = qsgd.decode(reader, len(where))
         else:
             means = reader.tensor(-(-len(where) // bucket), torch.float32)
-            kept = means[torch.arange(len(where)) // bucket]
+            kept = torch.from_numpy(means.numpy().repeat(min(bucket, len(where)))[: len(where)])
         kept = torch.where(negative, -kept, kept)
     reader.finish()
     return where, kept

@@ -4,9 +4,11 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
+from functools import reduce
+from itertools import groupby
 from typing import NamedTuple, Self
 
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
 from umbel.common import codecs
@@ -16,6 +18,7 @@ from umbel.common.codecs.shared_basis import Basis
 from umbel.common.errors import PayloadError
 from umbel.common.protocol import jobs
 from umbel.common.protocol.arrays import RAW
+from umbel.common.protocol.flower_internals import new_array
 from umbel.common.tensors.layout import Layout
 from umbel.common.tensors.masks import Mask, count_kept, kept_values, masked, spread
 from umbel.common.tensors.raw import Tensors, raw_bytes
@@ -65,7 +68,7 @@ def write_pieces(
         pieces = [*pieces, Piece(Kind.BUFFERS, raw)]
     record = content[PACKED] = ArrayRecord()
     for index, (kind, payload) in enumerate(pieces):
-        record[f"{kind}{index}"] = Array("uint8", (len(payload),), RAW, payload)
+        record[f"{kind}{index}"] = new_array("uint8", (len(payload),), RAW, payload)
 
 
 def read_pieces(content: RecordDict, layout: Layout) -> tuple[list[Piece], Tensors]:
@@ -111,13 +114,25 @@ class Replica:
                 return replace(self, basis=self.basis.restored(piece.payload))
             change, basis = self.basis.follow(piece.payload)
             return replace(self, weights=masked(self.weights + change, mask), basis=basis)
-        held = None if piece.kind == Kind.SET else kept_values(self.weights, mask)
-        if held is not None and piece.kind == Kind.ADD:
-            values = codecs.added(piece.payload, held, self.layers)
-        else:
-            reference = held if piece.kind == Kind.NEAR else None
-            values = codecs.decode(piece.payload, count_kept(mask, size), reference, self.layers)
+        if piece.kind == Kind.ADD:
+            return self._added([piece.payload])
+        reference = kept_values(self.weights, mask) if piece.kind == Kind.NEAR else None
+        values = codecs.decode(piece.payload, count_kept(mask, size), reference, self.layers)
         return replace(self, weights=spread(values.to(self.weights.dtype), mask))
+
+    def follow(self, pieces: Iterable[Piece]) -> Self:
+        """The same as applying each. A run of changes needs only one copy of the weights."""
+        replica = self
+        for kind, run in groupby(pieces, lambda piece: piece.kind):
+            if kind == Kind.ADD:
+                replica = replica._added([piece.payload for piece in run])
+            else:
+                replica = reduce(type(self).apply, run, replica)
+        return replica
+
+    def _added(self, payloads: list[bytes]) -> Self:
+        values = codecs.added(payloads, kept_values(self.weights, self.mask), self.layers)
+        return replace(self, weights=spread(values, self.mask))
 
     def checksum(self, mode: Mode) -> int:
         """Covers what the download builds on. Other payloads have checksums of their own."""

@@ -1,7 +1,7 @@
 """Answering a group of training jobs together."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from flwr.app import ArrayRecord, MessageType, RecordDict
@@ -20,8 +20,9 @@ from umbel.common.transport import wire
 from umbel.simulation.host import Envelope, Host
 
 # Trains jobs that come longest first. Given their shares, it may give their mean model too.
+# If it trains each only when that is asked for, the state of the one before is saved meanwhile.
 TrainGroup = Callable[
-    [Sequence[Job], Examples, torch.Tensor | None], tuple[list[Trained], Tensors | None]
+    [Sequence[Job], Examples, torch.Tensor | None], tuple[Iterable[Trained], Tensors | None]
 ]
 
 
@@ -48,12 +49,16 @@ class CohortHost(Host):
                 else:
                     members.append((job, worker, envelope))
             members.sort(key=lambda member: -len(member[0].sizes))
-            results, mean = self._train([job for job, *_ in members]) if members else ([], None)
-            duration = (time.perf_counter() - started) / len(envelopes)
+            found = self._train([job for job, *_ in members]) if members else ()
             with self._worker.store.writing_behind():
-                for (job, worker, (cid, raw)), trained in zip(members, results, strict=True):
-                    reply = worker.finish(job, trained, duration, mean)
-                    answers.append(Envelope(cid, wire.pack_reply(MessageType.TRAIN, reply, raw.id)))
+                replies = [
+                    worker.finish(job, trained, 0.0, mean)
+                    for (job, worker, _), (trained, mean) in zip(members, found, strict=True)
+                ]
+        duration = (time.perf_counter() - started) / len(envelopes)
+        for (*_, (cid, raw)), reply in zip(members, replies, strict=True):
+            jobs.receipt(reply)[jobs.DURATION] = duration
+            answers.append(Envelope(cid, wire.pack_reply(MessageType.TRAIN, reply, raw.id)))
         return answers
 
     def _worker_at(self, place: int) -> Worker:
@@ -62,8 +67,8 @@ class CohortHost(Host):
             self._workers.append(self._worker.twin())
         return self._workers[place]
 
-    def _train(self, members: list[Job]) -> tuple[list[Trained], ArrayRecord | None]:
-        """Each job's result, and the group's mean model if every member may reply with that."""
+    def _train(self, members: list[Job]) -> Iterator[tuple[Trained, ArrayRecord | None]]:
+        """Each job's result, with the group's mean model if every member may reply with that."""
         shares = None
         if self._sends_means and not members[0].download.is_packed:
             by_examples = self._worker.experiment.strategy.weighs_by_examples
@@ -72,13 +77,14 @@ class CohortHost(Host):
         try:
             with threads(self._threads):
                 results, mean = self._train_group(members, self._examples, shares)
+            record = None if mean is None else to_record(mean)
+            yield from ((trained, record) for trained in results)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise RunError(f"{OUT_OF_MEMORY}, or set simulation.batched = false") from error
             raise RunError(
                 f"a batched cohort failed: {error}; set simulation.batched = false"
             ) from error
-        return results, None if mean is None else to_record(mean)
 
 
 def _prepared(worker: Worker, cid: int, kind: str, content: RecordDict) -> Job | None:

@@ -3,9 +3,9 @@
 One client's weights then stay in the processor's cache, where a stack of them would not.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -18,6 +18,7 @@ from umbel.common.data.examples import Examples
 from umbel.common.data.images.augmentation import moved
 from umbel.common.errors import RunError
 from umbel.common.tensors.devices import threads
+from umbel.common.tensors.layout import Layout
 from umbel.common.tensors.raw import Tensors
 from umbel.common.training import trainer
 from umbel.common.training.assignment import Trained
@@ -34,41 +35,54 @@ _BLOCK_VALUES = 2**19
 
 def train_compiled(
     network: Network, jobs: Sequence[Job], examples: Examples, shares: Tensor | None
-) -> tuple[list[Trained], Tensors | None]:
+) -> tuple[Iterable[Trained], Tensors | None]:
     """Each job's result. With `shares`, a sound mean model comes in place of their own."""
     try:
         kernels()
     except CannotCompileError as reason:  # On another machine than the one that chose them.
         raise RunError(f"{reason}; set simulation.compiled = false") from None
-    layout = jobs[0].model.layout
-    has_hooks = any(jobs[0].using(hook) for hook in ("load", "start", "finish"))
-    starts = [_started(job) if has_hooks else job.start.weights for job in jobs]
-    results, mean = [], torch.zeros(layout.size, dtype=layout.dtype)
-    with ExitStack() as stack:
-        cores = min(torch.get_num_threads(), len(jobs))
-        stack.enter_context(threads(1))
-        # A data set that reads its rows late may not allow two readers.
-        is_parallel = cores > 1 and isinstance(examples.inputs, Tensor)
-        each = stack.enter_context(ThreadPoolExecutor(cores)).map if is_parallel else map
-        found = each(partial(_stepped, network, examples), jobs, starts)
-        for place, (job, (optimizer, losses)) in enumerate(zip(jobs, found, strict=True)):
-            weights = optimizer.tensors["weights"]
-            weights = _finished(job, weights, losses) if has_hooks else weights
-            if shares is not None:
-                mean.add_(weights[: layout.size], alpha=float(shares[place]))
-            # Hooks cannot run twice, but a plain job is quicker to repeat than to keep.
-            is_kept = shares is None or has_hooks
-            model = layout.views(weights[: layout.size]) if is_kept else {}
-            results.append(
-                Trained(model, _score(job, losses), state_of(job, optimizer), len(losses))
-            )
+    layout, cores = jobs[0].model.layout, min(torch.get_num_threads(), len(jobs))
+    in_turn = partial(_in_turn, network, jobs, examples, cores)
     if shares is None:
-        return results, None
+        return (_with_model(layout, *each) for each in in_turn()), None
+    results, mean = [], torch.zeros(layout.size, dtype=layout.dtype)
+    # Hooks cannot run twice, but a plain job is quicker to repeat than to keep.
+    keeps = _has_hooks(jobs[0])
+    with threads(1):
+        for share, (trained, weights) in zip(shares.tolist(), in_turn(), strict=True):
+            mean.add_(weights, alpha=share)
+            results.append(_with_model(layout, trained, weights) if keeps else trained)
     # No member is much larger than the mean over its share.
     largest = float(mean.dot(mean)) / float(shares.min()) ** 2
     if largest + sum(abs(float(result.loss)) for result in results) < SURELY_SOUND:
         return results, layout.views(mean)
-    return (results, None) if has_hooks else train_compiled(network, jobs, examples, None)
+    return (results, None) if keeps else train_compiled(network, jobs, examples, None)
+
+
+def _in_turn(
+    network: Network, jobs: Sequence[Job], examples: Examples, cores: int
+) -> Iterator[tuple[Trained, Tensor]]:
+    """Each job's result without its model, and its shared weights."""
+    has_hooks = _has_hooks(jobs[0])
+    starts = [_started(job) if has_hooks else job.start.weights for job in jobs]
+    with ThreadPoolExecutor(cores) as pool:
+        # A data set that reads its rows late may not allow two readers.
+        each = pool.map if cores > 1 and isinstance(examples.inputs, Tensor) else map
+        found = each(partial(_stepped, network, examples), jobs, starts)
+        for job, (optimizer, losses) in zip(jobs, found, strict=True):
+            weights = optimizer.tensors["weights"]
+            if has_hooks:
+                weights = _finished(job, weights, losses)[: job.model.layout.size]
+            yield Trained({}, _score(job, losses), state_of(job, optimizer), len(losses)), weights
+
+
+def _with_model(layout: Layout, trained: Trained, weights: Tensor) -> Trained:
+    return replace(trained, model=layout.views(weights))
+
+
+def _has_hooks(job: Job) -> bool:
+    """Of those that need the module. Local layers come with one."""
+    return any(job.using(hook) for hook in ("load", "start", "finish"))
 
 
 def _started(job: Job) -> Tensor:
