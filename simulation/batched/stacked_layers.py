@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from umbel.common.tensors.raw import Tensors
+from umbel.simulation.batched import winograd
 
 
 @dataclass
@@ -82,6 +83,9 @@ def convolution(name: str, layer: nn.Conv1d | nn.Conv2d) -> Operation:
     def grouped(state: Pass, inputs: Tensor) -> Tensor:
         weight, bias = _joined(state, name, "weight", "bias")
         assert weight is not None
+        stack = state.tensors[f"{name}.weight"]
+        if winograd.suits(layer, inputs.shape[2:]) and winograd.pays(inputs, stack):
+            return winograd.convolve(inputs, stack, bias)
         groups = layer.groups * len(state.sizes)
         return convolve(inputs, weight, bias, layer.stride, layer.padding, layer.dilation, groups)
 

@@ -8,7 +8,7 @@ import warnings
 from torch import Tensor, fx, nn
 
 from umbel.common.tensors.randomness import seeded
-from umbel.simulation.batched import fidelity
+from umbel.simulation.batched import fidelity, winograd
 from umbel.simulation.batched.dense_head import HeadLayer
 from umbel.simulation.batched.operations import (
     MAX_POOLS,
@@ -22,6 +22,10 @@ from umbel.simulation.batched.operations import (
 )
 from umbel.simulation.batched.program import Program
 from umbel.simulation.batched.stacked_layers import Operation, recorded
+
+
+# Winograd's form gains at any size, but checking the stacked form must stay quick.
+_WINOGRAD_ALLOWANCE = 25
 
 
 class CannotBatchError(Exception):
@@ -47,6 +51,7 @@ def trace(
             interpreter = fx.Interpreter(traced, garbage_collect_values=False)
             interpreter.run(sample.clone())
         program = _translate(traced, interpreter.env, by_example)
+        most_work *= _WINOGRAD_ALLOWANCE if _suits_winograd(interpreter.env) else 1
         if program.convolution_work > most_work:
             raise CannotBatchError("convolutions this large gain nothing from batching on a CPU")
         with warnings.catch_warnings():
@@ -59,6 +64,13 @@ def trace(
     except Exception as error:
         raise CannotBatchError(f"its forward cannot be traced ({type(error).__name__})") from error
     return program
+
+
+def _suits_winograd(values: Values) -> bool:
+    return any(
+        isinstance(layer := layer_of(node), nn.Conv2d) and winograd.suits(layer, found.shape[2:])
+        for node, found in values.items()
+    )
 
 
 def _pool_before_relu(traced: fx.GraphModule) -> None:
