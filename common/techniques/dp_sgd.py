@@ -20,7 +20,7 @@ from umbel.common.tensors.randomness import generators_saved_once, seeded
 from umbel.common.tensors.raw import Tensors
 from umbel.common.tensors.storage import Tree
 from umbel.common.training.batches import BatchPlan, batch_sizes
-from umbel.common.training.client_part import ClientPart, Loader
+from umbel.common.training.client_part import ClientPart, ClippedSums, Loader
 from umbel.common.training.gradients import GradientRule
 
 # By default a chunk's gradients take at most this many values.
@@ -58,10 +58,15 @@ class DpSgd(ClientPart):
         return lambda start, end: (torch.tensor(start), torch.tensor(end))
 
     def gradient(self, inner: GradientRule, model: nn.Module, batch: Batch) -> Tensor:
-        return self.add_noise(partial(self._clipped_sums, inner, *map(int, batch)))
+        return self._add_noise(partial(self._clipped_sums, inner, *map(int, batch)))
 
-    def add_noise(self, clipped: Callable[[int], tuple[Tensor, Tensors]]) -> Tensor:
-        """Fill `.grad`. `clipped` takes a seed for dropout, and gives the loss and the sums."""
+    def cohort_gradient(
+        self, clipped: ClippedSums, inner: GradientRule, model: nn.Module, batch: Batch
+    ) -> Tensor:
+        return self._add_noise(clipped)
+
+    def _add_noise(self, clipped: ClippedSums) -> Tensor:
+        """Fill `.grad`, and give the loss."""
         device, expected = self.job.model.device, len(self.job.rows) * self._rate
         sizes = [weight.numel() for weight in self.weights.values()]
         noise = self._secret.normal(sum(sizes), self._noise * self.settings.clip / expected)

@@ -21,6 +21,8 @@ from umbel.common.training.part import Part, PartSpec
 
 # Gives the examples from one place in a job's plan up to another.
 Loader = Callable[[int, int], Batch]
+# Takes a seed for dropout, and gives the loss and the sums of the examples' clipped gradients.
+ClippedSums = Callable[[int], tuple[Tensor, Tensors]]
 
 
 class ClientPart(Part):
@@ -116,6 +118,12 @@ class ClientPart(Part):
     def running(self) -> AbstractContextManager[None]:
         """Lasts for all of the job's steps."""
         return nullcontext()
+
+    def cohort_gradient(
+        self, clipped: ClippedSums, inner: GradientRule, model: nn.Module, batch: Batch
+    ) -> Tensor:
+        """`gradient` in a batched cohort. Under DP-SGD, `clipped` does the work of `inner`."""
+        return self.gradient(inner, model, batch)
 
     def labels(self, true: Tensor) -> Tensor:
         """For a batched cohort, of a part that gives its job other `examples`: their labels."""

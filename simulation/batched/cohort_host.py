@@ -62,7 +62,6 @@ class CohortHost(Host):
         return answers
 
     def _worker_at(self, place: int) -> Worker:
-        """Each member has a model of its own, for its parts."""
         if place == len(self._workers):
             self._workers.append(self._worker.twin())
         return self._workers[place]

@@ -6,14 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from umbel.common.techniques.dp_sgd import DpSgd
 from umbel.common.tensors.batch import Batch
 from umbel.common.tensors.raw import Tensors
 from umbel.common.tensors.storage import Tree
 from umbel.common.training.gradients import GradientRule
 from umbel.common.training.job import Job
 from umbel.common.training.optimizers import build_optimizer, optimizer_state, take_step
-from umbel.simulation.batched.dense_head import Gradient
+from umbel.simulation.batched.dense_head import Gradient, whole
 
 # Each client's hooks wait on Python's stack while the later clients' are called.
 MOST_CLIENTS = 64
@@ -45,10 +44,7 @@ class OwnSteps:
             job = self._jobs[client]
             rule: GradientRule = partial(plain, client)
             for part in job.using("gradient"):
-                if isinstance(part, DpSgd):
-                    rule = partial(private, part, client)
-                else:
-                    rule = partial(part.gradient, rule)
+                rule = partial(part.cohort_gradient, partial(clipped, client), rule)
             rule(job.model.module, _NO_BATCH)
             take_step(self._optimizers[client], job.rates[number])
 
@@ -62,13 +58,10 @@ class OwnSteps:
                     )
             return losses[client]
 
-        def private(part: DpSgd, client: int, model: nn.Module, batch: Batch) -> Tensor:
-            def clipped(seed: int) -> tuple[Tensor, Tensors]:
-                self._generators[client].manual_seed(seed)
-                enter(client + 1)
-                return losses[client], {name: sums[client] for name, sums in gradients.items()}
-
-            return part.add_noise(clipped)
+        def clipped(client: int, seed: int) -> tuple[Tensor, Tensors]:
+            self._generators[client].manual_seed(seed)
+            enter(client + 1)
+            return losses[client], {name: whole(sums)[client] for name, sums in gradients.items()}
 
         enter(0)
         return losses

@@ -23,7 +23,6 @@ from umbel.simulation.batched.operations import (
 from umbel.simulation.batched.program import Program
 from umbel.simulation.batched.stacked_layers import Operation, recorded
 
-
 # Winograd's form gains at any size, but checking the stacked form must stay quick.
 _WINOGRAD_ALLOWANCE = 25
 

@@ -3,13 +3,13 @@
 One client's weights then stay in the processor's cache, where a stack of them would not.
 """
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
@@ -71,8 +71,9 @@ def _in_turn(
         found = each(partial(_stepped, network, examples), jobs, starts)
         for job, (optimizer, losses) in zip(jobs, found, strict=True):
             weights = optimizer.tensors["weights"]
+            job.losses = list(losses) if job.parts else []
             if has_hooks:
-                weights = _finished(job, weights, losses)[: job.model.layout.size]
+                weights = _finished(job, weights)[: job.model.layout.size]
             yield Trained({}, _score(job, losses), state_of(job, optimizer), len(losses)), weights
 
 
@@ -91,10 +92,9 @@ def _started(job: Job) -> Tensor:
     return _vector(job)
 
 
-def _finished(job: Job, weights: Tensor, losses: Tensor) -> Tensor:
+def _finished(job: Job, weights: Tensor) -> Tensor:
     for name, trained in by_name(job, weights).items():
         job.model.weights[name].detach().copy_(trained)
-    job.losses = list(losses)
     trainer.call_seeded(job, "finish")
     return _vector(job)
 
@@ -129,6 +129,5 @@ def _score(job: Job, losses: Tensor) -> Tensor:
     """As `job.mean` gives it, without a tensor for each step."""
     first = job.plan.scored_from(len(losses))
     sizes = job.plan.sizes[first : len(losses)]
-    with np.errstate(all="ignore"):
-        mean = np.dot(losses.numpy()[first:], sizes) / sum(sizes)
-        return torch.from_numpy(np.array(mean, np.float32))
+    total = sum(map(operator.mul, losses.tolist()[first:], sizes))
+    return torch.tensor(total / sum(sizes), dtype=losses.dtype)

@@ -1,5 +1,7 @@
 // What the kernels share. structures.py declares the first three structures again, for ctypes.
 
+#pragma once
+
 #include <immintrin.h>
 #include <math.h>
 #include <stdbool.h>
@@ -23,7 +25,7 @@ typedef struct {
 } Layer;
 
 typedef struct {
-    float *weights;
+    float* weights;
     // SGD's momentum or Adam's means, and Adam's squares. Null if there are none.
     float *first, *second;
     // The first `shared` weights get pull (w - anchor) + offset. Either pointer may be null.
@@ -38,13 +40,13 @@ typedef struct {
 
 typedef struct {
     Index count, loss;
-    const Index *sizes;
-    const double *rates;
+    const Index* sizes;
+    const double* rates;
     // All the steps' examples, one after another. Labels are classes or floats.
-    const float *inputs;
-    const void *labels;
-    const float *class_weights;
-    float *losses;
+    const float* inputs;
+    const void* labels;
+    const float* class_weights;
+    float* losses;
 } Steps;
 
 typedef __m256 Vector;
@@ -52,25 +54,30 @@ enum { LANES = 8 };
 
 // These are called with constant counts, so that their loops unroll into registers.
 #define TILE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED_FOR _Pragma("GCC unroll 8") for
 
 // Three rows by four columns fill the registers. One row alone would wait for its own results.
-#define FOR_ROW_TILES(rows, tile, ...)                                   \
-    for (Index row = 0, left; (left = (rows) - row) > 0;) {              \
-        if (left == 1) tile(1, row, __VA_ARGS__), row += 1;              \
-        else if (left == 2 || left == 4) tile(2, row, __VA_ARGS__), row += 2; \
-        else tile(3, row, __VA_ARGS__), row += 3;                        \
+#define FOR_ROW_TILES(rows, tile, ...)                      \
+    for (Index row = 0, left; (left = (rows) - row) > 0;) { \
+        if (left == 1)                                      \
+            tile(1, row, __VA_ARGS__), row += 1;            \
+        else if (left == 2 || left == 4)                    \
+            tile(2, row, __VA_ARGS__), row += 2;            \
+        else                                                \
+            tile(3, row, __VA_ARGS__), row += 3;            \
     }
 
 static inline Index least(Index a, Index b) { return a < b ? a : b; }
 
 // Adds the sum of each vector's lanes to one of the first `count` values.
-TILE void add_sums(float *values, Index count, const Vector four[4]) {
+TILE void add_sums(float* values, Index count, const Vector four[4]) {
     Vector halves =
         _mm256_hadd_ps(_mm256_hadd_ps(four[0], four[1]), _mm256_hadd_ps(four[2], four[3]));
     __m128 sums = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-    if (count >= 4) _mm_storeu_ps(values, _mm_loadu_ps(values) + sums);
-    else for (Index i = 0; i < count; i++) values[i] += sums[i];
+    if (count >= 4)
+        _mm_storeu_ps(values, _mm_loadu_ps(values) + sums);
+    else
+        for (Index i = 0; i < count; i++) values[i] += sums[i];
 }
 
 // Or the compiler would load it anew for each use.

@@ -39,7 +39,7 @@ def layers_of(program: Program, weights: Mapping[str, Tensor]) -> list[Fields]:
             layers.append(own | _convolution(layer, given.shape[1:]))
         elif kind in RELU and last:
             last["relu"] = True
-        elif kind in MAX_POOLS and last.get("window") == 1 and given.shape[1] == last["outputs"]:
+        elif kind in MAX_POOLS and _is_unpooled(last, given):
             last |= _pool(node, given.shape[2:])
             last["gives"] = last["outputs"] * len(last["windows"])
         elif kind not in RESHAPES or len(found) != len(given):
@@ -81,6 +81,11 @@ def _convolution(layer: nn.Conv1d | nn.Conv2d, shape: torch.Size) -> Fields:
         "origins": patches[:, 0],
         "windows": torch.arange(len(patches)),
     }
+
+
+def _is_unpooled(layer: Fields, outputs: Tensor) -> bool:
+    found = 1, outputs.shape[1], outputs[0, 0].numel()
+    return found == tuple(layer.get(name) for name in ("window", "outputs", "positions"))
 
 
 def _pool(node: fx.Node, shape: torch.Size) -> Fields:

@@ -27,8 +27,8 @@ from umbel.simulation.compiled.layers import Fields, layers_of
 from umbel.simulation.compiled.library import CannotCompileError, kernels
 from umbel.simulation.compiled.structures import LOSSES, Layer, Optimizer, Steps
 
-# Past these, torch's own products and convolutions are as quick.
-_MOST_EXAMPLES, _MOST_WEIGHTS, _MOST_CONVOLUTION_WORK = 128, 2**22, 16_000_000
+# Past these, torch's own products and convolutions are as quick. Convolutions gain at any batch.
+_MOST_EXAMPLES, _MOST_WEIGHTS, _MOST_CONVOLUTION_WORK = 64, 2**20, 4_000_000
 _HOOKS_OF_A_STEP = ("running", "gradient", "after_step", "after_epoch")
 
 
@@ -92,7 +92,8 @@ def compiled_network(
             for spec in client_parts(experiment, problem.techniques)
         },
         "there is no kernel for the task's loss": task.compiled_loss is None,
-        "the batches are large": experiment.train.batch_size > _MOST_EXAMPLES,
+        "the batches are large": experiment.train.batch_size > _MOST_EXAMPLES
+        and not program.convolution_work,
         "the model is large": program.convolution_work > _MOST_CONVOLUTION_WORK
         or sum(weight.numel() for weight in model.parameters()) > _MOST_WEIGHTS,
         "the model has buffers or unused weights": program.used != model.state_dict().keys(),

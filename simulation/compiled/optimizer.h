@@ -1,14 +1,18 @@
 // The steps of torch's SGD, Adam and AdamW, for any stretch of the weights.
 
+#pragma once
+
+#include "kernels.h"
+
 typedef struct {
-    const Optimizer *of;
+    const Optimizer* of;
     // Adam's corrections for its start from zero, as factors of the step and of the root.
     float step_size, root_scale;
     // Whether a step only adds a multiple of the gradient, which then need not be formed.
     bool is_plain;
 } Step;
 
-static Step next_step(Optimizer *o, double rate) {
+static Step next_step(Optimizer* o, double rate) {
     o->rate = rate, o->steps++;
     Step step = {o, rate, 1, !(o->first || o->anchor || o->offset || o->decay)};
     if (o->second) {
@@ -18,14 +22,14 @@ static Step next_step(Optimizer *o, double rate) {
     return step;
 }
 
-static void add_multiple(float *restrict to, float factor, const float *restrict of, Index count) {
+static void add_multiple(float* restrict to, float factor, const float* restrict of, Index count) {
     for (Index i = 0; i < count; i++) to[i] += factor * of[i];
 }
 
 // Steps the weights from `at` on. The gradient is used up.
-static void update(const Step *step, Index at, float *restrict gradient, Index count) {
-    const Optimizer *o = step->of;
-    float *restrict weights = o->weights + at;
+static void update(const Step* step, Index at, float* restrict gradient, Index count) {
+    const Optimizer* o = step->of;
+    float* restrict weights = o->weights + at;
     const float size = step->step_size, pull = o->pull, beta1 = o->beta1, beta2 = o->beta2;
     if (o->offset && at < o->shared) add_multiple(gradient, 1, o->offset + at, count);
     if (o->anchor && at < o->shared)
@@ -37,7 +41,7 @@ static void update(const Step *step, Index at, float *restrict gradient, Index c
         add_multiple(gradient, o->decay, weights, count);
     }
     if (o->second) {
-        float *restrict means = o->first + at, *restrict squares = o->second + at;
+        float* restrict means = o->first + at, * restrict squares = o->second + at;
         const float new1 = 1 - o->beta1, new2 = 1 - o->beta2;
         const float scale = step->root_scale, epsilon = o->epsilon;
         for (Index i = 0; i < count; i++) {
@@ -46,7 +50,7 @@ static void update(const Step *step, Index at, float *restrict gradient, Index c
             weights[i] -= size * means[i] / (sqrtf(squares[i]) * scale + epsilon);
         }
     } else if (o->first) {
-        float *restrict velocity = o->first + at;
+        float* restrict velocity = o->first + at;
         const bool nesterov = o->nesterov;
         for (Index i = 0; i < count; i++) {
             velocity[i] = beta1 * velocity[i] + gradient[i];

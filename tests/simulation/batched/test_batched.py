@@ -16,11 +16,14 @@ from torch.utils.data import TensorDataset
 
 from umbel.common import models
 from umbel.common.models.recurrent import Gru
+from umbel.common.tensors.randomness import seeded
 from umbel.simulation import simulate
+from umbel.simulation.batched import winograd
 from umbel.simulation.batched.cohort import Cohort
 from umbel.simulation.batched.tracing import trace
 
 BATCHED = {"simulation.batched": True}
+STACKED = BATCHED | {"simulation.compiled": False}
 _generator = torch.Generator().manual_seed(0)
 IMAGES = TensorDataset(torch.randn(700, 1, 16, 16, generator=_generator), torch.arange(700) % 5)
 # Clients of unequal size, with short last batches, over several blocks of steps.
@@ -79,10 +82,20 @@ def run_on_images(changes, model, data=IMAGES, **options):
 
 
 def assert_paths_agree(changes, model, caplog, data=IMAGES, **options):
-    with caplog.at_level(logging.INFO, "umbel"):
-        batched = run_on_images(changes | BATCHED, model, data, **options)
-    assert "as batched cohorts" in caplog.text
+    """Stacked, and compiled too if the kernels apply."""
     ordinary = run_on_images(changes, model, data)
+    for way in (BATCHED, STACKED):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "umbel"):
+            batched = run_on_images(changes | way, model, data, **options)
+        assert "as batched cohorts" in caplog.text
+        assert_runs_agree(batched, ordinary)
+        if ", stacked (" in caplog.text:
+            return batched.metrics, ordinary.metrics
+    raise AssertionError("simulation.compiled = false still gave the kernels")
+
+
+def assert_runs_agree(batched, ordinary):
     torch.testing.assert_close(
         batched.model.state_dict(),
         ordinary.model.state_dict(),
@@ -95,7 +108,6 @@ def assert_paths_agree(changes, model, caplog, data=IMAGES, **options):
     )
     for column in ("bytes_up", "bytes_down", "clients_used"):
         assert batched.metrics[column].tolist() == ordinary.metrics[column].tolist()
-    return batched.metrics, ordinary.metrics
 
 
 @pytest.mark.parametrize("model", [nets.wide, nets.normed, nets.Residual])
@@ -169,6 +181,33 @@ def test_every_layer_agrees_with_the_ordinary_loop(setting, model, caplog):
     assert_paths_agree(SETTINGS[setting] | {"simulation.threads": 2}, model, caplog)
 
 
+def wide_channels(shape, classes):
+    return nn.Sequential(
+        *(nn.Conv2d(1, 64, 4, 4), nn.Tanh(), nn.Conv2d(64, 65, 3, padding=1), nn.Tanh()),
+        *(nn.Flatten(), nn.Linear(65 * 16, classes)),
+    )
+
+
+@pytest.mark.parametrize("setting", [{}, PRIVATE])
+def test_winograds_convolutions_agree_with_the_ordinary_loop(setting, caplog):
+    changes = {"train.batch_size": 40, "train.steps": 2, "rounds": 1}
+    assert winograd.suits(wide_channels((1, 16, 16), 5)[2], (4, 4))
+    assert winograd.pays(torch.empty(40, 64, 4, 4), torch.empty(1, 65, 64, 3, 3))
+    assert_paths_agree(setting | changes, wide_channels, caplog)
+
+
+def test_winograds_form_is_the_convolution_with_its_gradients():
+    with seeded(0):
+        shapes = (3, 2 * 5, 8, 12), (2, 7, 5, 3, 3), (2 * 7,)
+        given = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    expected = nn.functional.conv2d(given[0], given[1].flatten(0, 1), given[2], padding=1, groups=2)
+    found, expected = (
+        (outputs, *torch.autograd.grad(outputs.sin().sum(), given))
+        for outputs in (winograd.convolve(*given), expected)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
+
+
 def test_agreement_after_a_round_on_real_data(require_data):
     require_data("mnist")
     first, second = (
@@ -182,7 +221,7 @@ def test_agreement_after_a_round_on_real_data(require_data):
     assert (one - other).norm() < 1e-3 * other.norm()
 
 
-@pytest.mark.parametrize("cores", [1, 2])
+@pytest.mark.parametrize(("cores", "way"), [(1, STACKED), (2, STACKED), (2, BATCHED)])
 @pytest.mark.parametrize(
     "changes",
     [
@@ -198,8 +237,8 @@ def test_agreement_after_a_round_on_real_data(require_data):
         | {"timing": {"speeds": "steps", "up_mbps": 0.1}, "train.keep_optimizer": True},
     ],
 )
-def test_a_batched_run_repeats_and_resumes_bit_for_bit(tmp_path, changes, cores):
-    changes = changes | BATCHED | {"simulation.threads": cores, "evaluation.clients": True}
+def test_a_batched_run_repeats_and_resumes_bit_for_bit(tmp_path, changes, cores, way):
+    changes = changes | way | {"simulation.threads": cores, "evaluation.clients": True}
     unbroken = run_on_images(changes | {"rounds": 4}, nets.wide).model
     run_on_images(changes, nets.wide, out=tmp_path)
     resumed = run_on_images(changes | {"rounds": 4}, nets.wide, out=tmp_path, resume=True).model
@@ -209,7 +248,8 @@ def test_a_batched_run_repeats_and_resumes_bit_for_bit(tmp_path, changes, cores)
 @pytest.mark.parametrize(
     "length", [{"train.epochs": 1}, {"train.batch_size": 50, "partition": {"clients": 7}}]
 )
-def test_one_diverging_client_is_named_and_spoils_no_other(tmp_path, length):
+@pytest.mark.parametrize("way", [BATCHED, STACKED])
+def test_one_diverging_client_is_named_and_spoils_no_other(tmp_path, length, way):
     inputs, labels = IMAGES.tensors
     poisoned = TensorDataset(torch.cat([inputs[:-1], inputs[-1:] * 1e30]), labels)
     results = [
@@ -220,7 +260,7 @@ def test_one_diverging_client_is_named_and_spoils_no_other(tmp_path, length):
             test_data=IMAGES,
             out=tmp_path / name,
         )
-        for name, path in (("batched", BATCHED), ("ordinary", {}))
+        for name, path in (("batched", way), ("ordinary", {}))
     ]
     torch.testing.assert_close(
         *(result.model.state_dict() for result in results), atol=1e-4, rtol=0
@@ -270,7 +310,7 @@ class FixedBackbone(nn.Sequential):
 
 def test_a_resumed_asynchronous_run_batches_the_same_groups(tmp_path, monkeypatch):
     """Slow links leave replies on their way at the end of a round."""
-    changes = BATCHED | {"strategy": {"name": "fedbuff", "buffer": 3}, "partition.clients": 9}
+    changes = STACKED | {"strategy": {"name": "fedbuff", "buffer": 3}, "partition.clients": 9}
     changes |= {"timing": {"speeds": "steps", "up_mbps": 0.01}}
     groups, train = [], Cohort.train
 
