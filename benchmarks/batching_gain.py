@@ -1,8 +1,8 @@
-"""Where batching stops paying: one core's time for a group of five clients, on both paths.
+"""Where batching stops paying: one core's time for a group of five clients, on each path.
 
     python benchmarks/batching_gain.py
 
-The limit on convolutions in simulation/paths.py rests on this, and is lifted here.
+The limits on convolutions in choose_path.py and compiled/network.py rest on this, and are lifted.
 """
 
 import torch
@@ -12,8 +12,10 @@ from torch.utils.data import TensorDataset
 from umbel.simulation import choose_path as paths
 from umbel.simulation import simulate
 from umbel.simulation.batched.tracing import trace
+from umbel.simulation.compiled import network
 
 WIDTHS = (4, 8, 16, 32, 64)
+PATHS = ({"simulation.batched": False}, {"simulation.compiled": False}, {})
 
 
 def convolutional(width: int) -> nn.Module:
@@ -24,9 +26,9 @@ def convolutional(width: int) -> nn.Module:
     )
 
 
-def seconds(width: int, batched: bool, data: TensorDataset) -> float:
+def seconds(width: int, path: dict[str, bool], data: TensorDataset) -> float:
     changes = {"rounds": 5, "partition.clients": 5, "train.steps": 4, "train.batch_size": 32}
-    changes |= {"simulation.batched": batched, "simulation.threads": 1, "evaluation.every": 5}
+    changes |= path | {"simulation.threads": 1, "evaluation.every": 5}
     metrics = simulate(
         changes=changes,
         model=lambda input_shape, num_classes: convolutional(width),
@@ -38,12 +40,12 @@ def seconds(width: int, batched: bool, data: TensorDataset) -> float:
 
 
 if __name__ == "__main__":
-    paths._MOST_CONVOLUTION_WORK = 10**12
+    paths._MOST_CONVOLUTION_WORK = network._MOST_CONVOLUTION_WORK = 10**12
     images = TensorDataset(torch.randn(640, 1, 28, 28), torch.arange(640) % 10)
-    print("| Multiply-adds an example | Ordinary (s) | Batched (s) | Gain |\n|---|---|---|---|")
+    print(
+        "| Multiply-adds an example | Ordinary (s) | Stacked (s) | Compiled (s) |\n|---|---|---|---|"
+    )
     for width in WIDTHS:
         work = trace(convolutional(width), images[:2][0]).convolution_work
-        ordinary, batched = (seconds(width, on, images) for on in (False, True))
-        print(
-            f"| {work:,} | {ordinary:.2f} | {batched:.2f} | {ordinary / batched:.2f} |", flush=True
-        )
+        times = " | ".join(f"{seconds(width, path, images):.3f}" for path in PATHS)
+        print(f"| {work:,} | {times} |", flush=True)

@@ -22,7 +22,7 @@ from umbel.common.training.problem import Problem
 from umbel.common.util.memory import keep_freed_memory
 from umbel.server.techniques import server_parts
 from umbel.simulation.batched.cohort import train_stacked
-from umbel.simulation.batched.cohort_host import CohortHost
+from umbel.simulation.batched.cohort_host import CohortHost, TrainGroup
 from umbel.simulation.batched.program import Program
 from umbel.simulation.compiled.cohort import train_compiled
 from umbel.simulation.compiled.network import Network
@@ -72,7 +72,7 @@ class ClientSetup:
             for spec in client_parts(experiment, self.problem.techniques)
         )
         threads = stacked_threads or experiment.train.threads
-        train = partial(train_stacked, self.program)
+        train: TrainGroup = partial(train_stacked, self.program)
         if self.network:
             train = partial(train_compiled, self.network)
         return CohortHost(app, worker, train, threads, sends_means)

@@ -17,7 +17,7 @@ from harness.timing import warm_median
 from harness.workloads import Workload
 
 DEFAULT_RUNNERS = ("umbel", "flower", "pfl", "loop", "grpcio")
-RUNNERS = (*DEFAULT_RUNNERS, "umbel-ordinary", "pfl-threads")
+RUNNERS = (*DEFAULT_RUNNERS, "umbel-stacked", "umbel-ordinary", "pfl-threads")
 _NEEDS = {
     "flower": ("ray", "pip install 'flwr[simulation]>=1.42,<1.43'"),
     "pfl": ("pfl", "pip install 'pfl==0.6.*'"),

@@ -11,7 +11,11 @@ import tomlkit
 from harness.processes import BenchmarkError, Child
 from harness.workloads import Workload
 
-OPTIONS = {"umbel": [], "umbel-ordinary": ["--workers", "2"]}
+OPTIONS = {
+    "umbel": [],
+    "umbel-stacked": ["--set", "simulation.compiled=false"],
+    "umbel-ordinary": ["--workers", "2"],
+}
 
 
 def start(runner: str, workload: Workload, rounds: int, out: Path) -> Child:

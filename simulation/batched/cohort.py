@@ -47,7 +47,7 @@ def train_stacked(
 
 
 class Cohort:
-    """One group's training. Its jobs must come longest first, and share no model if they have parts."""
+    """One group's training. Its jobs come longest first. With parts, each has its own model."""
 
     def __init__(self, program: Program, jobs: Sequence[Job]) -> None:
         self._program, self._jobs, self._table = program, jobs, Timetable(jobs)

@@ -1,11 +1,13 @@
 """Small runs on data sets that come as shards."""
 
-import json
 from pathlib import Path
+
+from flwr.app import ArrayRecord
 
 from umbel.common.data.loading import load_data
 from umbel.common.launch.experiment_file import load_experiment
 from umbel.common.protocol.abilities import lacking
+from umbel.common.protocol.jobs import Briefing
 from umbel.common.training.problem import Problem
 
 
@@ -28,5 +30,6 @@ def shares(of):
 
 
 def lacked_by_the_first_release(problem):
-    briefing = problem.experiment.table() | {"encoding": problem.data.encoding.for_clients()}
-    return lacking(json.dumps(briefing), set())
+    return lacking(
+        Briefing.of(problem.experiment, problem.data.encoding, ArrayRecord()).text, set()
+    )
