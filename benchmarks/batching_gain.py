@@ -43,7 +43,7 @@ if __name__ == "__main__":
     paths._MOST_CONVOLUTION_WORK = network._MOST_CONVOLUTION_WORK = 10**12
     images = TensorDataset(torch.randn(640, 1, 28, 28), torch.arange(640) % 10)
     print(
-        "| Multiply-adds an example | Ordinary (s) | Stacked (s) | Compiled (s) |\n|---|---|---|---|"
+        "| Multiply-adds an example | Ordinary, s | Stacked, s | Compiled, s |\n|---|---|---|---|"
     )
     for width in WIDTHS:
         work = trace(convolutional(width), images[:2][0]).convolution_work
