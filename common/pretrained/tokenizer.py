@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 from umbel.common.config.data import Data
 from umbel.common.errors import InputError, one_line
 from umbel.common.pretrained.base import Base
-from umbel.common.pretrained.loading import load_tokenizer, read_settings
 
 DEFAULT_TOKENS = 512
 
@@ -24,6 +23,9 @@ class Row(NamedTuple):
 
 class Tokenizer:
     def __init__(self, base: Base, settings: Data) -> None:
+        # Late, as it needs the transformers extra, and readers of other data import this module.
+        from umbel.common.pretrained.loading import load_tokenizer, read_settings
+
         self.inner, self._name = load_tokenizer(base), base.name
         config = read_settings(base, "config.json")
         places = [config.get(key) for key in ("max_position_embeddings", "n_positions")]

@@ -15,6 +15,24 @@ PACKAGE_FILES = ["pyproject.toml", "README.md", "LICENSE"]
 PACKAGES = ["analysis", "cli", "client", "common", "server", "simulation"]
 
 
+# Those that need an extra. Others import them only when they are used.
+WITH_EXTRAS = (
+    *("analysis.export.adapter", "analysis.export.onnx_format", "analysis.export.peft_format"),
+    *("analysis.export.processors", "analysis.text_prediction", "common.models.transformer."),
+    *("common.pretrained.loading", "common.pretrained.screening"),
+    *("simulation.cluster.grid", "simulation.cluster.remote"),
+)
+EXTRAS = "datasets huggingface_hub matplotlib nibabel onnx onnxruntime peft ray transformers wandb"
+
+
+def test_a_plain_install_can_import_all_that_needs_no_extra():
+    files = (path for package in PACKAGES for path in (ROOT / package).rglob("[!_]*.py"))
+    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in files)
+    lines = [f"import sys; sys.modules.update(dict.fromkeys({EXTRAS.split()}))"]
+    lines += [f"import umbel.{name}" for name in names if not name.startswith(WITH_EXTRAS)]
+    subprocess.run([sys.executable, "-c", "\n".join(lines)], check=True)
+
+
 def install(folder, how):
     """A new environment that borrows this one's dependencies, but has its own copy of Umbel."""
     source = folder / "source"
