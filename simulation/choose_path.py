@@ -1,9 +1,11 @@
 """The fixed rule for how an experiment's clients train: batched or not, and in which processes."""
 
+import logging
 import math
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -27,10 +29,28 @@ from umbel.simulation.grids.pool import PoolGrid
 from umbel.simulation.grids.virtual_clock import VirtualGrid
 from umbel.simulation.processes import can_fork
 
+log = logging.getLogger(__name__)
+
+_COMPILED = ", compiled"
 # Multiply-adds of an example's convolutions, above which one client alone keeps a CPU core busy.
 _MOST_CONVOLUTION_WORK = 40_000_000
 # A group's most bytes of weights, multiply-adds a step (which bounds activations), and clients.
 _CPU_GROUP, _ACCELERATOR_GROUP = (24 * 2**20, 2**32, 32), (2**30, 2**36, MOST_CLIENTS)
+
+
+class TrainingPath(NamedTuple):
+    # With any stacked form and network.
+    setup: ClientSetup
+    # How many clients go together.
+    size: int
+    # Why the next faster path is not taken.
+    reason: str = ""
+
+    def __str__(self) -> str:
+        if self.setup.program is None:
+            return f"on the ordinary loop ({self.reason})"
+        way = _COMPILED if self.setup.network else f", stacked ({self.reason})"
+        return f"as batched cohorts of {self.size}{way}"
 
 
 def open_grid(
@@ -39,35 +59,39 @@ def open_grid(
     """The Grid, and words for the path that it takes."""
     experiment, devices = setup.experiment, resolve_devices(device)
     clients, cores = experiment.partition.clients, experiment.simulation.threads
-    setup, size, way = choose_path(setup, devices, workers)
+    setup, size, _ = path = choose_path(setup, devices, workers)
     processes = min(_processes(experiment, workers), -(-experiment.cohort_size // size))
     # Only now, as tracing has run autograd.
     fork = processes > 1 and can_fork(devices[0])
     if processes > 1 and (fork or workers):
         places = [resolve_devices(own) for own in in_turn(device, processes)]
         pool = stack.enter_context(PoolGrid(setup, places, fork, size))
-        return pool, f"{path_words(setup, size, way)}, in {processes} processes"
+        return pool, f"{path}, in {processes} processes"
     # Without forking a process starts slowly, and needs a model that can be pickled.
-    size = _group_size(setup, devices[0], 1)
+    path = path._replace(size=_group_size(setup, devices[0], 1))
     is_ahead = setup.program is not None and isinstance(experiment.strategy, Asynchronous)
-    grid = (AheadGrid if is_ahead else HostGrid)(setup.host(devices, cores), clients, size)
-    return grid, f"{path_words(setup, size, way)}, in this process"
+    grid = (AheadGrid if is_ahead else HostGrid)(setup.host(devices, cores), clients, path.size)
+    return grid, f"{path}, in this process"
 
 
 def choose_path(
     setup: ClientSetup, devices: list[torch.device], workers: int | None
-) -> tuple[ClientSetup, int, str]:
-    """The set-up with any stacked form, how many clients go together, and how they train."""
+) -> TrainingPath:
+    reason = ""
     try:
-        program = batched_program(setup, devices)
-    except CannotBatchError as reason:
-        return setup, 1, f"on the ordinary loop ({reason})"
-    try:
-        network, way = compiled_network(setup.problem, setup.model, program, devices[0]), "compiled"
-    except CannotCompileError as reason:
-        network, way = None, f"stacked ({reason})"
-    setup = replace(setup, program=program, network=network)
-    return setup, _group_size(setup, devices[0], _processes(setup.experiment, workers)), way
+        setup = replace(setup, program=(program := batched_program(setup, devices)))
+        network = compiled_network(setup.problem, setup.model, program, devices[0])
+        setup = replace(setup, network=network)
+    except (CannotBatchError, CannotCompileError) as error:
+        reason = str(error)
+    processes = _processes(setup.experiment, workers)
+    return TrainingPath(setup, _group_size(setup, devices[0], processes), reason)
+
+
+def warn_of_change(before: str, now: str) -> None:
+    """Of a resumed run's path. The kernels depend on the machine, and not only on the file."""
+    if (_COMPILED in before) != (_COMPILED in now):
+        log.warning("Until now they trained %s, so the last bits will differ", before)
 
 
 def needs_one_process(experiment: Experiment) -> bool:
@@ -87,10 +111,6 @@ def _group_size(setup: ClientSetup, device: torch.device, processes: int) -> int
         return 1
     together = setup.experiment.strategy.updates_per_round(setup.experiment.partition.clients)
     return group_size(together, processes, _largest_group(setup, setup.program, device))
-
-
-def path_words(setup: ClientSetup, size: int, way: str) -> str:
-    return way if setup.program is None else f"as batched cohorts of {size}, {way}"
 
 
 def on_virtual_clock(grid: LazyGrid, setup: ClientSetup) -> BaseGrid:

@@ -20,6 +20,7 @@ from umbel.common.data.shards import parts_in_memory
 from umbel.common.data.site_data import SiteData, Subset
 from umbel.common.errors import InputError
 from umbel.common.launch.run_plan import RunPlan, going_live, plan_run, workers_change
+from umbel.common.launch.saved_run import training_path
 from umbel.common.models import Builder, ModelFactory, build_model, find_factory
 from umbel.common.tasks.target import Kind
 from umbel.common.tasks.task import Loss
@@ -29,7 +30,7 @@ from umbel.server.app import server_app, server_context
 from umbel.server.run.data_agreement import settle_data, stored_encoding
 from umbel.server.run.rows import METRICS_COLUMNS, TIME_COLUMN
 from umbel.server.run.run import Run
-from umbel.simulation.choose_path import on_virtual_clock, open_grid
+from umbel.simulation.choose_path import on_virtual_clock, open_grid, warn_of_change
 from umbel.simulation.client_setup import ClientSetup
 from umbel.simulation.grids.local import LazyGrid
 
@@ -150,6 +151,8 @@ def run_simulation(
         )
         grid, path = open_grid(setup, device, workers, stack)
         log.info("Clients train %s", path)
+        if run.folder and run.rounds_done:
+            warn_of_change(training_path(run.folder.path), path)
         app = server_app(run, {"runtime": "local", "path": path}, show)
         app(on_virtual_clock(grid, setup), server_context())
     return run

@@ -90,9 +90,7 @@ class Worker:
         self._share = lru_cache(maxsize=2)(self._load_share)
 
     def twin(self) -> Self:
-        """For another member of a batched cohort. Parts need a model of their own."""
-        if not self._parts:
-            return self
+        """With a model of its own, so that both can have a job in hand."""
         other, local = copy.copy(self), self.local
         other.model = copy.deepcopy(self.model)
         other.local = LocalModel(

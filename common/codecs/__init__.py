@@ -88,9 +88,9 @@ def added(payloads: Sequence[bytes], held: Tensor, layers: Layers) -> Tensor:
 
 
 def subtract(payload: bytes, values: Tensor, layers: Layers) -> Tensor:
-    """`values` less the decoded ones, perhaps in place."""
+    """Take the decoded values from `values`, in place."""
     if not _is_sparse(payload):
-        return values - decode(payload, len(values), layers=layers)
+        return values.sub_(decode(payload, len(values), layers=layers))
     where, kept = topk.decode_sparse(_unseal(payload, len(values))[1], len(values))
     values.numpy()[where.numpy()] -= kept.numpy()
     return values

@@ -38,6 +38,8 @@ ACCEPT_OPTION = "--accept-changed-data"
 _MAY_CHANGE: tuple[str, ...] = ("rounds", "stop.", "checkpoint.every", "deployment.", "logging.")
 # So that a run of the first release can go on with the default that it had.
 _MAY_CHANGE += ("semi_supervised.zeroed",)
+# So that a run can go on where there is no compiler. Only last bits change.
+_MAY_CHANGE += ("simulation.compiled",)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ def saved_experiment(
 ) -> Experiment:
     table = read_toml(file := folder / name)
     change_paths(table, lambda key, text: str(_relocated(folder / text, folder)))
+    if isinstance(simulation := table.get("simulation"), dict):
+        # A run from before the kernels goes on without them, to the same bits.
+        simulation.setdefault("compiled", False)
     origin = f"{file} with --set" if changes else str(file)
     return with_base_of(folder, experiment_of(table, changes, origin))
 
@@ -45,6 +48,11 @@ def saved_manifest(folder: Path) -> Manifest | None:
 def passed_to(folder: Path) -> list[str]:
     """The parts of a run that `simulate` was given as objects."""
     return list(_facts(folder).get("passed", ()))
+
+
+def training_path(folder: Path) -> str:
+    """How the simulator last trained the run's clients. Empty if it has not."""
+    return str(_facts(folder).get("path", ""))
 
 
 def code_folder_of(file: Path) -> Path:

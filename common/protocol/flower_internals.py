@@ -71,6 +71,9 @@ def calling_privacy_wrapper() -> str | None:
 class _DeferredArray(Array):
     """Its data is made anew whenever it is asked for."""
 
+    # Flower writes this into an object's header and id.
+    __qualname__ = "Array"
+
     @property
     def data(self) -> bytes:
         return bytes(data_of(self))

@@ -12,7 +12,7 @@ from umbel.common.config.rules import Declared
 from umbel.common.tasks import curves
 from umbel.common.tasks.output_range import LOG_PROBABILITIES, PROBABILITIES, safe_log
 from umbel.common.tasks.single_label import SingleLabel
-from umbel.common.tasks.task import Task
+from umbel.common.tasks.task import CompiledLoss, Task
 from umbel.common.tensors.raw import Tensors
 
 # With more classes there is no confusion matrix, and only the likeliest's probability is written.
@@ -107,8 +107,8 @@ class Classification(Task):
         return not self.gives_probabilities
 
     @property
-    def compiled_loss(self) -> str | None:
-        return "cross-entropy" if self.has_stacked_loss else None
+    def compiled_loss(self) -> CompiledLoss | None:
+        return CompiledLoss.CROSS_ENTROPY if self.has_stacked_loss else None
 
     @classmethod
     def traits(cls) -> Declared:

@@ -28,7 +28,7 @@ from umbel.common.tasks.single_label import (
     report_labels,
 )
 from umbel.common.tasks.target import Kind, Target
-from umbel.common.tasks.task import Task
+from umbel.common.tasks.task import CompiledLoss, Task
 from umbel.common.tensors.raw import Tensors
 
 log = logging.getLogger(__name__)
@@ -148,8 +148,8 @@ class Regression(Task):
         return not self.target.names
 
     @property
-    def compiled_loss(self) -> str | None:
-        return "squared error" if self.has_stacked_loss else None
+    def compiled_loss(self) -> CompiledLoss | None:
+        return CompiledLoss.SQUARED_ERROR if self.has_stacked_loss else None
 
     @classmethod
     def traits(cls) -> Declared:

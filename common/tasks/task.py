@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any, ClassVar, Self
 
 import torch
@@ -27,6 +28,12 @@ from umbel.common.tensors.raw import Tensors
 Loss = Callable[[Any, Tensor], Tensor]
 # Where transformers, torchvision and others put the output that is scored.
 _MAIN_OUTPUTS = ("logits", "out", "output", "outputs")
+
+
+class CompiledLoss(IntEnum):
+    """The losses that the simulator's kernels know."""
+
+    CROSS_ENTROPY, SQUARED_ERROR = range(2)
 
 
 @dataclass(frozen=True)
@@ -134,8 +141,7 @@ class Task:
         return False
 
     @property
-    def compiled_loss(self) -> str | None:
-        """Which of the losses of the simulator's compiled kernels it is, if any."""
+    def compiled_loss(self) -> CompiledLoss | None:
         return None
 
     @classmethod

@@ -28,8 +28,9 @@ class Spool(Protocol):
 class MemorySpool:
     """Holds the frames as they came, and lets each go when it has been read."""
 
-    def __init__(self) -> None:
-        self._pieces = deque[memoryview]()
+    def __init__(self, joins_late: bool = False) -> None:
+        """An array that is joined only when it is asked for is still in the cache for its use."""
+        self._pieces, self._joins_late = deque[memoryview](), joins_late
 
     def write(self, data: memoryview) -> None:
         # A view keeps its whole frame alive, and costs far more than a few bytes do.
@@ -41,8 +42,7 @@ class MemorySpool:
         return b"".join(self._take(size))
 
     def later(self, size: int) -> Data:
-        """An array that is joined only in its turn is still in the cache when it is used."""
-        if size <= _ALWAYS_IN_MEMORY:
+        if size <= _ALWAYS_IN_MEMORY or not self._joins_late:
             return self.read(size)
         return Deferred(size, partial(b"".join, self._take(size)))
 
@@ -69,7 +69,7 @@ class Spools:
     def new(self, size: int) -> Spool:
         if size > _ALWAYS_IN_MEMORY and size + sum(self._in_memory.values()) > _MOST_IN_MEMORY:
             return FileSpool(self.folder)
-        spool = MemorySpool()
+        spool = MemorySpool(joins_late=True)
         if size > _ALWAYS_IN_MEMORY:
             self._in_memory[spool] = size
         return spool

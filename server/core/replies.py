@@ -85,7 +85,7 @@ class Phase:
 
     def send(self, cids: Iterable[int]) -> Exchange:
         quorum = self.quorum if self.kind == MessageType.TRAIN else None
-        return Exchange(self.runtime, map(self.message, cids), self.timeout, quorum)
+        return Exchange(self.runtime, [self.message(cid) for cid in cids], self.timeout, quorum)
 
     def read_all(
         self, replies: Iterable[Message], read: Read

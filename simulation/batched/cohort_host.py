@@ -12,6 +12,7 @@ from umbel.common.data.examples import Examples
 from umbel.common.errors import OUT_OF_MEMORY, PayloadError, RunError, is_out_of_memory
 from umbel.common.protocol import jobs
 from umbel.common.protocol.arrays import to_record
+from umbel.common.techniques import client_parts
 from umbel.common.tensors.devices import has_room, threads
 from umbel.common.tensors.raw import Tensors
 from umbel.common.training.assignment import Trained
@@ -36,6 +37,7 @@ class CohortHost(Host):
         self._worker, self._train_group, self._threads = worker, train, threads
         examples = worker.problem.data.train()
         self._examples = examples.to(device) if has_room(device, examples.nbytes) else examples
+        self._has_parts = bool(client_parts(worker.experiment, worker.problem.techniques))
         self._sends_means, self._workers = sends_means, list[Worker]()
 
     def answer(self, envelopes: Sequence[Envelope]) -> list[Envelope]:
@@ -62,6 +64,9 @@ class CohortHost(Host):
         return answers
 
     def _worker_at(self, place: int) -> Worker:
+        """Parts need a model of their own."""
+        if not self._has_parts:
+            return self._worker
         if place == len(self._workers):
             self._workers.append(self._worker.twin())
         return self._workers[place]

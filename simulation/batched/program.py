@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Size, Tensor, fx
 
 from umbel.simulation.batched.dense_head import HeadLayer
 from umbel.simulation.batched.stacked_layers import Operation, Pass
@@ -21,8 +21,8 @@ class Program:
     # The matrix of a linear layer that reads the data itself, if there is one.
     input_weight: str | None
     convolution_work: int
-    # The input and the nodes before the head, with what each gave for a sample.
-    sample: dict[fx.Node, Any]
+    # The input and the nodes before the head, with the shape that each gave for a sample.
+    trunk_shapes: dict[fx.Node, Size]
 
     def features(self, state: Pass, inputs: Tensor) -> Tensor:
         results: list[Any] = [inputs]

@@ -4,8 +4,9 @@ import copy
 import math
 import operator
 import warnings
+from collections.abc import Callable
 
-from torch import Tensor, fx, nn
+from torch import Size, Tensor, fx, nn
 
 from umbel.common.tensors.randomness import seeded
 from umbel.simulation.batched import fidelity, winograd
@@ -24,7 +25,7 @@ from umbel.simulation.batched.program import Program
 from umbel.simulation.batched.stacked_layers import Operation, recorded
 
 # Winograd's form gains at any size, but checking the stacked form must stay quick.
-_WINOGRAD_ALLOWANCE = 25
+_WINOGRAD_SHARE = 0.04
 
 
 class CannotBatchError(Exception):
@@ -50,8 +51,8 @@ def trace(
             interpreter = fx.Interpreter(traced, garbage_collect_values=False)
             interpreter.run(sample.clone())
         program = _translate(traced, interpreter.env, by_example)
-        most_work *= _WINOGRAD_ALLOWANCE if _suits_winograd(interpreter.env) else 1
-        if program.convolution_work > most_work:
+        discount = _work(interpreter.env, winograd.suits) * (1 - _WINOGRAD_SHARE)
+        if program.convolution_work - discount > most_work:
             raise CannotBatchError("convolutions this large gain nothing from batching on a CPU")
         with warnings.catch_warnings():
             # `vmap` says so of an operation that it runs for one client after another.
@@ -65,10 +66,13 @@ def trace(
     return program
 
 
-def _suits_winograd(values: Values) -> bool:
-    return any(
-        isinstance(layer := layer_of(node), nn.Conv2d) and winograd.suits(layer, found.shape[2:])
+def _work(values: Values, counts: Callable[[nn.Module, Size], bool] = lambda *_: True) -> int:
+    """The multiply-adds of an example's convolutions."""
+    return sum(
+        found[0].numel() * layer.weight[0].numel()
         for node, found in values.items()
+        if isinstance(layer := layer_of(node), nn.Conv1d | nn.Conv2d)
+        and counts(layer, found.shape[2:])
     )
 
 
@@ -113,14 +117,9 @@ def _translate(traced: fx.GraphModule, values: Values, by_example: bool) -> Prog
         for n, name in linear.items()
         if values[n].shape[:-1] == values[first].shape[:1] and _reads_input(n)
     )
-    work = sum(
-        values[node][0].numel() * layer.weight[0].numel()
-        for node, layer in layers.items()
-        if isinstance(layer, nn.Conv1d | nn.Conv2d)
-    )
     leaves = [name for name in used if name not in by_hand]
-    sample = {node: values[node] for node in (first, *nodes[:before])}
-    return Program(trunk, head, set(used), leaves, next(at_input, None), work, sample)
+    shapes = {n: getattr(values[n], "shape", Size()) for n in (first, *nodes[:before])}
+    return Program(trunk, head, set(used), leaves, next(at_input, None), _work(values), shapes)
 
 
 def _trunk(

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from umbel.common.errors import RunError, one_line
 from umbel.common.tensors.devices import resolve_devices
 from umbel.common.util.files import make_folder, write_atomically
-from umbel.simulation.choose_path import choose_path, path_words
+from umbel.simulation.choose_path import choose_path
 from umbel.simulation.client_setup import ClientSetup
 from umbel.simulation.cluster import remote
 from umbel.simulation.cluster.machines import count_machines
@@ -31,9 +31,9 @@ _RETRIES = 3
 def open_cluster_grid(
     setup: ClientSetup, device: str, workers: int | None, stack: ExitStack
 ) -> tuple[LazyGrid, str]:
-    setup, size, way = choose_path(setup, resolve_devices(device), workers)
-    path = f"{path_words(setup, size, way)}, on {count_machines()} machines"
-    return ClusterGrid(setup, device, size), path
+    path, machines = choose_path(setup, resolve_devices(device), workers), count_machines()
+    words = f"{path}, on {machines} machine{'s' * (machines > 1)}"
+    return ClusterGrid(path.setup, device, path.size), words
 
 
 class ClusterGrid(LazyGrid):

@@ -12,7 +12,6 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector
 
 from umbel.common.data.examples import Examples
 from umbel.common.data.images.augmentation import moved
@@ -25,7 +24,7 @@ from umbel.common.training.assignment import Trained
 from umbel.common.training.job import Job
 from umbel.simulation.batched.group_mean import SURELY_SOUND
 from umbel.simulation.compiled.library import CannotCompileError, kernels
-from umbel.simulation.compiled.network import Network
+from umbel.simulation.compiled.network import Network, vector_of
 from umbel.simulation.compiled.optimizer_state import by_name, optimizer_for, state_of
 from umbel.simulation.compiled.structures import Optimizer
 
@@ -89,18 +88,14 @@ def _has_hooks(job: Job) -> bool:
 def _started(job: Job) -> Tensor:
     job.load()
     trainer.call_seeded(job, "start")
-    return _vector(job)
+    return vector_of(job.model)
 
 
 def _finished(job: Job, weights: Tensor) -> Tensor:
     for name, trained in by_name(job, weights).items():
         job.model.weights[name].detach().copy_(trained)
     trainer.call_seeded(job, "finish")
-    return _vector(job)
-
-
-def _vector(job: Job) -> Tensor:
-    return parameters_to_vector(job.model.weights.values()).detach()
+    return vector_of(job.model)
 
 
 def _stepped(

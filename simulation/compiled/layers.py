@@ -18,6 +18,8 @@ _POOL_OPTIONS = ("kernel_size", "stride", "padding", "dilation")
 
 def layers_of(program: Program, weights: Mapping[str, Tensor]) -> list[Fields]:
     """For a vector that holds these weights, in this order."""
+    if not program.head:
+        raise CannotCompileError("the model does not end in a linear layer")
     starts, size = dict[str | None, int](), 0
     for name, weight in weights.items():
         starts[name], size = size, size + weight.numel()
@@ -28,28 +30,26 @@ def layers_of(program: Program, weights: Mapping[str, Tensor]) -> list[Fields]:
         return found | {"inputs": inputs, "outputs": outputs, "reads": inputs, "gives": outputs}
 
     layers: list[Fields] = []
-    (before, *nodes), values = program.sample, program.sample
+    before, *nodes = shapes = program.trunk_shapes
     for node in nodes:
         kind, layer, last = kind_of(node), layer_of(node), layers[-1] if layers else {}
-        if [source for source in node.all_input_nodes if source in values] != [before]:
+        if [source for source in node.all_input_nodes if source in shapes] != [before]:
             raise CannotCompileError("the model is not a plain sequence of layers")
-        given, found = values[before], values[node]
+        given, found = shapes[before], shapes[node]
         if isinstance(layer, nn.Conv1d | nn.Conv2d) and layer.groups == 1:
             own = fields(f"{node.target}.weight", f"{node.target}.bias")
-            layers.append(own | _convolution(layer, given.shape[1:]))
+            layers.append(own | _convolution(layer, given[1:]))
         elif kind in RELU and last:
             last["relu"] = True
         elif kind in MAX_POOLS and _is_unpooled(last, given):
-            last |= _pool(node, given.shape[2:])
+            last |= _pool(node, given[2:])
             last["gives"] = last["outputs"] * len(last["windows"])
-        elif kind not in RESHAPES or len(found) != len(given):
+        elif kind not in RESHAPES or found[0] != given[0]:
             name = getattr(kind, "__name__", kind)
             raise CannotCompileError(f"there is no kernel for {name} ('{node.name}')")
-        if found[0].numel() != (layers[-1]["gives"] if layers else given[0].numel()):
+        if found[1:].numel() != (layers[-1]["gives"] if layers else given[1:].numel()):
             raise CannotCompileError(f"there is no kernel for the options of '{node.name}'")
         before = node
-    if not program.head:
-        raise CannotCompileError("the model does not end in a linear layer")
     return layers + [fields(*layer) for layer in program.head]
 
 
@@ -83,8 +83,8 @@ def _convolution(layer: nn.Conv1d | nn.Conv2d, shape: torch.Size) -> Fields:
     }
 
 
-def _is_unpooled(layer: Fields, outputs: Tensor) -> bool:
-    found = 1, outputs.shape[1], outputs[0, 0].numel()
+def _is_unpooled(layer: Fields, shape: torch.Size) -> bool:
+    found = 1, shape[1], shape[2:].numel()
     return found == tuple(layer.get(name) for name in ("window", "outputs", "positions"))
 
 
@@ -92,7 +92,8 @@ def _pool(node: fx.Node, shape: torch.Size) -> Fields:
     given = dict(zip(_POOL_OPTIONS, node.args[1:], strict=False)) | dict(node.kwargs)
     options = vars(layer) if (layer := layer_of(node)) is not None else given
     size, stride, padding, dilation = (options.get(name) for name in _POOL_OPTIONS)
-    if torch.tensor(padding or 0).any():
+    has_numbers = not any(isinstance(each, fx.Node) for each in given.values())
+    if not has_numbers or torch.tensor(padding or 0).any():
         raise CannotCompileError(f"there is no kernel for the options of '{node.name}'")
     by_axis = (
         torch.tensor(each).expand(len(shape)) for each in (size, stride or size, dilation or 1)

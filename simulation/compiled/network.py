@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 
 from umbel.common.config.sections import MOST_FACTOR
-from umbel.common.errors import OUT_OF_MEMORY, RunError
-from umbel.common.tasks.task import Task
+from umbel.common.errors import OUT_OF_MEMORY, InputError, RunError, one_line
+from umbel.common.tasks.task import CompiledLoss, Task
 from umbel.common.techniques import client_parts
 from umbel.common.tensors.batch import Batch
 from umbel.common.tensors.devices import CPU
@@ -25,7 +24,7 @@ from umbel.common.training.problem import Problem
 from umbel.simulation.batched.program import Program
 from umbel.simulation.compiled.layers import Fields, layers_of
 from umbel.simulation.compiled.library import CannotCompileError, kernels
-from umbel.simulation.compiled.structures import LOSSES, Layer, Optimizer, Steps
+from umbel.simulation.compiled.structures import Layer, Optimizer, Steps
 
 # Past these, torch's own products and convolutions are as quick. Convolutions gain at any batch.
 _MOST_EXAMPLES, _MOST_WEIGHTS, _MOST_CONVOLUTION_WORK = 64, 2**20, 4_000_000
@@ -41,7 +40,7 @@ class Network:
         self, optimizer: Optimizer, batch: Batch, sizes: Sequence[int], rates: Sequence[float]
     ) -> Tensor:
         """`batch` holds all the steps' examples, one after another. Gives each step's loss."""
-        (inputs, labels), loss = batch, LOSSES.index(self.task.compiled_loss)
+        (inputs, labels), loss = batch, self.task.compiled_loss
         # The kernels cannot check how far they may read.
         if (labels.numel(), inputs.numel()) != (n := sum(sizes), n * self.layers[0]["reads"]):
             raise RuntimeError("the examples have not all the same shape")
@@ -51,7 +50,7 @@ class Network:
             sizes=torch.from_numpy(np.array(sizes, np.int64)),
             rates=torch.from_numpy(np.minimum(rates, MOST_FACTOR, dtype=np.float64)),
             inputs=inputs.float(),
-            labels=labels.float() if loss else labels.long(),
+            labels=labels.long() if loss == CompiledLoss.CROSS_ENTROPY else labels.float(),
             class_weights=self._class_weights,
             losses=torch.empty(len(sizes), dtype=torch.float32),
         )
@@ -102,14 +101,30 @@ def compiled_network(
     for reason, applies in obstacles.items():
         if applies:
             raise CannotCompileError(reason)
-    local = LocalModel(experiment, task, copy.deepcopy(model), [CPU], problem.data.input_shape)
-    network, examples = Network(layers_of(program, local.weights), task), problem.data.train()
+    try:
+        return _checked_network(problem, copy.deepcopy(model), program)
+    except (CannotCompileError, InputError):
+        raise
+    except Exception as error:
+        raise CannotCompileError(f"the kernels cannot take it: {one_line(repr(error))}") from error
+
+
+def _checked_network(problem: Problem, model: nn.Module, program: Program) -> Network:
+    task, examples = problem.task, problem.data.train()
+    local = LocalModel(problem.experiment, task, model, [CPU], problem.data.input_shape)
+    network = Network(layers_of(program, local.weights), task)
     outputs, needed = network.layers[-1]["outputs"], task.target.outputs
-    if outputs < needed or (outputs > needed and not task.weighs_classes):
+    # Only classes may have spare outputs.
+    if outputs < needed or (outputs > needed and task.compiled_loss != CompiledLoss.CROSS_ENTROPY):
         raise CannotCompileError("there is no kernel for the task's loss")
     if not _agrees(network, local, local.batch(examples, torch.arange(min(9, len(examples))))):
         raise CannotCompileError("the kernels give another loss or gradient")
     return network
+
+
+def vector_of(local: LocalModel) -> Tensor:
+    """A copy of the shared weights, and then of the client's own."""
+    return torch.cat([weight.detach().reshape(-1) for weight in local.weights.values()])
 
 
 def _acts_in_steps(kind: type[ClientPart]) -> bool:
@@ -124,7 +139,7 @@ def _agrees(network: Network, local: LocalModel, batch: Batch) -> bool:
         # A layer that starts at zero would hide everything before it.
         for weight in weights:
             weight.add_(torch.randn_like(weight), alpha=0.01)
-    vector = parameters_to_vector(weights).detach()
+    vector = vector_of(local)
     # After one step, the momentum is the gradient.
     optimizer = Optimizer(weights=vector, first=(gradient := torch.zeros_like(vector)))
     loss = network.take_steps(optimizer, batch, [len(batch[1])], [0.0])[0]

@@ -5,9 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-# In the order of train.c.
-LOSSES = ("cross-entropy", "squared error")
-
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]

@@ -3,6 +3,7 @@
 #include "convolution.h"
 #include "linear.h"
 
+// As in CompiledLoss.
 enum { CROSS_ENTROPY, SQUARED_ERROR };
 
 // What a layer's forward pass leaves for the backward one. A convolution's are by vector of

@@ -66,9 +66,11 @@ def test_full_frames_are_confirmed_in_fours_and_never_waited_for_in_vain():
 def test_an_array_that_is_joined_late_equals_the_one_that_was_sent():
     arrays = ArrayRecord({"w": Array(np.arange(300_000.0))})
     raw, receiver = wire.pack_reply("train", RecordDict({"arrays": arrays}), 1), Receiver()
-    receiver.begin(raw.start, MemorySpool)
+    receiver.begin(raw.start, lambda: Spools().new(raw.start.size))
     *_, whole = (receiver.add(memoryview(frame.data)) for frame in as_protobuf(raw.frames()))
     found = whole.open(0, is_reply=True).content["arrays"]["w"]
+    assert found.object_id == arrays["w"].object_id
+    assert Array.inflate(found.deflate(), found.children) == found
     assert found == arrays["w"] == copy.deepcopy(found)
     assert arrays["w"] == found != Array(np.arange(300_000.0) + 1)
 

@@ -176,6 +176,21 @@ def pooled(**options):
     return build
 
 
+class GlobalPool(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.convolution, self.head = nn.Conv2d(1, 4, 3), nn.Linear(4, classes)
+
+    def forward(self, x):
+        y = self.convolution(x)
+        return self.head(functional.max_pool2d(y, y.size(2)).flatten(1))
+
+
+def overhanging_pool(shape, classes):
+    pool = nn.MaxPool2d(3, 2, ceil_mode=True)
+    return nn.Sequential(nn.Conv2d(1, 4, 7), pool, nn.Flatten(), nn.Linear(4, classes))
+
+
 @pytest.mark.parametrize(
     ("changes", "model", "reason"),
     [
@@ -186,12 +201,43 @@ def pooled(**options):
         ({}, pooled(padding=1), "no kernel for the options of '_1'"),
         ({}, pooled(ceil_mode=True), "no kernel for the options of '_1'"),
         ({}, lambda *_: convolutional(*_).insert(1, nn.Tanh()), "no kernel for Tanh"),
+        ({}, GlobalPool, "no kernel for the options of 'max_pool2d'"),
+        ({}, overhanging_pool, "the kernels cannot take it"),
+        ({}, lambda *_: convolutional(*_).append(nn.LogSoftmax(1)), "does not end in a linear"),
     ],
 )
 def test_what_has_no_kernel_is_stacked_and_says_why(tmp_path, changes, model, reason):
     run_small(changes | BATCHED, model=model, out=tmp_path)
     assert ", stacked (" in path_of(tmp_path)
     assert reason in path_of(tmp_path)
+
+
+def test_weights_with_channels_last_are_compiled(tmp_path):
+    def build(shape, classes):
+        layers = nn.Conv2d(1, 2, 3), nn.Conv2d(2, 3, 3), nn.Flatten(), nn.Linear(48, classes)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    changes = {"strategy.name": "scaffold", "rounds": 1}
+    found = trained(changes | BATCHED, model=build, out=tmp_path)
+    assert ", compiled, " in path_of(tmp_path)
+    torch.testing.assert_close(found, trained(changes, model=build), rtol=0, atol=1e-5)
+
+
+def test_a_run_can_go_on_without_the_kernels_and_is_told_what_that_means(tmp_path, caplog):
+    run_small(BATCHED, out=tmp_path)
+    run_small(BATCHED | {"rounds": 2}, out=tmp_path, resume=True)
+    assert "last bits" not in caplog.text
+    run_small(BATCHED | {"rounds": 3, "simulation.compiled": False}, out=tmp_path, resume=True)
+    assert "compiled, in this process, so the last bits will differ" in caplog.text
+
+
+def test_a_run_that_was_stored_without_the_key_stays_stacked(tmp_path):
+    stacked = BATCHED | {"simulation.compiled": False}
+    run_small(stacked, out=tmp_path)
+    for file in tmp_path.rglob("experiment.toml"):
+        file.write_text(file.read_text().replace("compiled = false\n", ""))
+    resumed = trained(BATCHED | {"rounds": 2}, out=tmp_path, resume=True)
+    assert same_bits(resumed, trained(stacked | {"rounds": 2}))
 
 
 def test_kernels_that_give_another_gradient_are_not_used(tmp_path, monkeypatch):
