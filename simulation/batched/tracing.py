@@ -25,7 +25,7 @@ from umbel.simulation.batched.program import Program
 from umbel.simulation.batched.stacked_layers import Operation, recorded
 
 # Winograd's form gains at any size, but checking the stacked form must stay quick.
-_WINOGRAD_SHARE = 0.04
+_WINOGRAD_ALLOWANCE = 25
 
 
 class CannotBatchError(Exception):
@@ -51,8 +51,9 @@ def trace(
             interpreter = fx.Interpreter(traced, garbage_collect_values=False)
             interpreter.run(sample.clone())
         program = _translate(traced, interpreter.env, by_example)
-        discount = _work(interpreter.env, winograd.suits) * (1 - _WINOGRAD_SHARE)
-        if program.convolution_work - discount > most_work:
+        if 2 * _work(interpreter.env, winograd.suits) > program.convolution_work:
+            most_work *= _WINOGRAD_ALLOWANCE
+        if program.convolution_work > most_work:
             raise CannotBatchError("convolutions this large gain nothing from batching on a CPU")
         with warnings.catch_warnings():
             # `vmap` says so of an operation that it runs for one client after another.

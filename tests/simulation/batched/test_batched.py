@@ -20,7 +20,7 @@ from umbel.common.tensors.randomness import seeded
 from umbel.simulation import simulate
 from umbel.simulation.batched import winograd
 from umbel.simulation.batched.cohort import Cohort
-from umbel.simulation.batched.tracing import trace
+from umbel.simulation.batched.tracing import CannotBatchError, trace
 
 BATCHED = {"simulation.batched": True}
 STACKED = BATCHED | {"simulation.compiled": False}
@@ -194,6 +194,16 @@ def test_winograds_convolutions_agree_with_the_ordinary_loop(setting, caplog):
     assert winograd.suits(wide_channels((1, 16, 16), 5)[2], (4, 4))
     assert winograd.pays(torch.empty(40, 64, 4, 4), torch.empty(1, 65, 64, 3, 3))
     assert_paths_agree(setting | changes, wide_channels, caplog)
+
+
+def test_large_convolutions_are_batched_only_if_most_take_winograds_form():
+    def model(channels):
+        layers = nn.Conv2d(channels, 64, 4, 4), *wide_channels((1, 16, 16), 5)[2:]
+        return nn.Sequential(*layers), torch.ones(3, channels, 16, 16).cumsum(0)
+
+    assert trace(*model(1), most_work=100_000).convolution_work == 16 * 64 * (16 + 9 * 65)
+    with pytest.raises(CannotBatchError, match="this large"):
+        trace(*model(40), most_work=100_000)
 
 
 def test_winograds_form_is_the_convolution_with_its_gradients():
