@@ -4,8 +4,9 @@ Tiles of 6x6 inputs, and the filters, become their values at 36 points. There th
 product over the channels for each point, from which a tile of 4x4 outputs is interpolated.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ TILE = 4
 _SPAN = TILE + 2
 # With infinity. Points far from 1 in size would lose more digits.
 _POINTS = (0, 1, -1, 0.5, -2)
+# Not a power of two, as rows that far apart would compete for the same places in the cache.
+_BLOCK_VALUES = 360_000
 
 
 def suits(layer: nn.Module, sides: Sequence[int]) -> bool:
@@ -33,7 +36,7 @@ def suits(layer: nn.Module, sides: Sequence[int]) -> bool:
 def pays(images: Tensor, weight: Tensor) -> bool:
     """Transforming the filters must serve enough tiles."""
     tiles = images[:, 0].numel() // TILE**2
-    return images.is_cpu and 2 * tiles >= max(weight.shape[1:3])
+    return images.is_cpu and 16 * tiles >= max(weight.shape[1:3])
 
 
 def convolve(images: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
@@ -62,35 +65,48 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, weight: Tensor) -> Tensor:
         of_inputs, of_filters, of_outputs = _transforms(images.dtype)
-        (count, height, width, channels), filters = images.shape, len(weight)
-        tiles = _tiles(functional.pad(images, (0, 0, 1, 1, 1, 1)), _SPAN)
-        inputs = (of_inputs @ tiles.reshape(_SPAN**2, -1)).view(_SPAN**2, -1, channels)
+        filters, channels = weight.shape[:2]
         weights = (of_filters @ weight.reshape(-1, 9).T).view(-1, filters, channels)
-        context.save_for_backward(inputs, weights)
-        outputs = images.new_empty(count, height, width, filters)
-        places = _tiles(outputs, TILE)
-        places.copy_((of_outputs.T @ (inputs @ weights.mT).flatten(1)).view_as(places))
+        outputs, saved = images.new_empty(*images.shape[:3], filters), []
+        for given, found in _in_blocks(images, outputs):
+            tiles = _tiles(functional.pad(given, (0, 0, 1, 1, 1, 1)), _SPAN).reshape(_SPAN**2, -1)
+            saved.append(inputs := (of_inputs @ tiles).view(_SPAN**2, -1, channels))
+            places = _tiles(found, TILE)
+            places.copy_((of_outputs.T @ (inputs @ weights.mT).flatten(1)).view_as(places))
+        context.save_for_backward(weights, *saved)
         return outputs
 
     @staticmethod
     def backward(context: Any, errors: Tensor) -> tuple[Tensor, Tensor | None]:
         of_inputs, of_filters, of_outputs = _transforms(errors.dtype)
-        inputs, weights = context.saved_tensors
-        (count, height, width, filters), channels = errors.shape, inputs.shape[2]
-        at_points = of_outputs @ _tiles(errors, TILE).reshape(TILE**2, -1)
-        at_points = at_points.view(_SPAN**2, -1, filters)
-        by_weight = None
-        if context.needs_input_grad[1]:
-            by_weight = (at_points.mT @ inputs).flatten(1).T @ of_filters
-            by_weight = by_weight.view(filters, channels, 3, 3)
-        padded = errors.new_zeros(count, height + 2, width + 2, channels)
-        places = _tiles(padded, _SPAN)
-        by_tiles = (of_inputs.T @ (at_points @ weights).flatten(1)).view_as(places)
-        # Tiles overlap, but these four parts of them do not.
-        for rows in (slice(TILE), slice(TILE, None)):
-            for columns in (slice(TILE), slice(TILE, None)):
-                places[rows, columns].add_(by_tiles[rows, columns])
-        return padded[:, 1:-1, 1:-1], by_weight
+        weights, *saved = context.saved_tensors
+        (_, filters, channels), by_weights = weights.shape, torch.empty_like(weights)
+        by_images = errors.new_empty(*errors.shape[:3], channels)
+        for number, (found, given) in enumerate(_in_blocks(by_images, errors)):
+            at_points = of_outputs @ _tiles(given, TILE).reshape(TILE**2, -1)
+            at_points = at_points.view(_SPAN**2, -1, filters)
+            if context.needs_input_grad[1]:
+                by_weights.baddbmm_(at_points.mT, saved[number], beta=min(number, 1))
+            found.copy_(_overlaid(of_inputs.T @ (at_points @ weights).flatten(1), found))
+        if not context.needs_input_grad[1]:
+            return by_images, None
+        return by_images, (of_filters.T @ by_weights.flatten(1)).T.reshape(filters, channels, 3, 3)
+
+
+def _in_blocks(inputs: Tensor, outputs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few examples at a time, so that their transforms stay in the cache."""
+    count = min(max(round(inputs.numel() / _BLOCK_VALUES), 1), len(inputs))
+    return zip(inputs.tensor_split(count), outputs.tensor_split(count), strict=True)
+
+
+def _overlaid(tiles: Tensor, like: Tensor) -> Tensor:
+    """The sum of input tiles where they lie in the images."""
+    count, height, width, channels = like.shape
+    places = _tiles(padded := like.new_zeros(count, height + 2, width + 2, channels), _SPAN)
+    # Tiles overlap, but these four parts of them do not.
+    for part in product((slice(TILE), slice(TILE, None)), repeat=2):
+        places[part].add_(tiles.view_as(places)[part])
+    return padded[:, 1:-1, 1:-1]
 
 
 def _tiles(images: Tensor, size: int) -> Tensor:

@@ -206,7 +206,9 @@ def test_large_convolutions_are_batched_only_if_most_take_winograds_form():
         trace(*model(40), most_work=100_000)
 
 
-def test_winograds_form_is_the_convolution_with_its_gradients():
+@pytest.mark.parametrize("block", [700, 10**6])
+def test_winograds_form_is_the_convolution_with_its_gradients(block, monkeypatch):
+    monkeypatch.setattr(winograd, "_BLOCK_VALUES", block)
     with seeded(0):
         shapes = (3, 2 * 5, 8, 12), (2, 7, 5, 3, 3), (2 * 7,)
         given = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
