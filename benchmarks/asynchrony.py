@@ -16,7 +16,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from harness.kills import command
 from harness.parts import run_parts
 from harness.processes import Child, free_port, wait
 from harness.table import markdown, verdict
@@ -152,9 +151,11 @@ def pace() -> str:
             file, address = Path(folder, "pace.toml"), f"127.0.0.1:{free_port()}"
             file.write_text(_PACE.format(strategy=strategy, devices=f"[{devices}]"))
             out, joining = Path(folder, "run"), ("--server", address, "--state", folder)
-            commands = [command("flower_server", file, "--out", out, "--address", address)]
-            commands += [command("fl_client", "--cid", cid, *joining) for cid in range(4)]
-            wait(*(stack.enter_context(Child(each)) for each in commands))
+            scripts = Path(sys.executable).parent
+            commands = [[scripts / "flower-server", file, "--out", out, "--address", address]]
+            commands += [[scripts / "fl-client", "--cid", cid, *joining] for cid in range(4)]
+            on_cpu = ([*map(str, each), "--device", "cpu"] for each in commands)
+            wait(*(stack.enter_context(Child(each)) for each in on_cpu))
             return f"{pd.read_csv(out / 'metrics.csv').elapsed_s.diff()[15:].mean():.2f}"
 
     strategies = {

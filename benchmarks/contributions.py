@@ -23,9 +23,9 @@ from umbel.analysis.contributions.valuation import value_clients
 from umbel.analysis.trained import TrainedRun
 from umbel.common.config.contributions import Contributions
 from umbel.common.evaluation.scoring import placement
+from umbel.common.util.memory import keep_freed_memory
 from umbel.server.techniques.kept_rounds import KeptRound
 from umbel.simulation import simulate
-from umbel.simulation.batched.allocator import keep_freed_memory
 
 CLIENTS = 8
 BATCH_SIZES = (64, 125, 250, 500, 1000, 2500, 10_000)
