@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from umbel.common.tensors.raw import Tensors
+from umbel.common.tensors.windows import sliding_windows
 
 _Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _CONVOLVES = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
@@ -139,10 +140,8 @@ def as_rows(gradients: Tensor) -> Rows:
 def _of_convolution(layer: _Convolution, inputs: Tensor, gradients: Tensor) -> ByExample:
     """It is a linear layer on each patch of its inputs."""
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    patches = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
-    sides = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    for axis, (size, stride, dilation) in enumerate(sides, 2):
-        patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    padded = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    patches = sliding_windows(padded, layer.kernel_size, layer.stride, layer.dilation)
     if layer.groups == 1:
         patches = patches.movedim(1, -1).reshape(*gradients.shape[:2], -1)
         return Products(gradients, patches, layer.in_channels)

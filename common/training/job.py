@@ -55,6 +55,11 @@ class Job(Assignment):
     def using(self, hook: str) -> list[ClientPart]:
         return overriding(self.parts, ClientPart, hook)
 
+    @property
+    def has_module_hooks(self) -> bool:
+        """Whether a part needs the module before or after the steps, as local layers do."""
+        return any(self.using(hook) for hook in ("load", "start", "finish"))
+
     def through(self, hook: str, inner: Callable[..., Any]) -> Callable[..., Any]:
         """Each part's hook around that of the part before it."""
         for part in self.using(hook):

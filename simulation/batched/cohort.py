@@ -63,8 +63,7 @@ class Cohort:
         together = not jobs[0].using("running") and (
             not jobs[0].using("gradient") if is_adam else can_fold(program, jobs[0])
         )
-        has_hooks = any(jobs[0].using(hook) for hook in ("load", "start", "finish"))
-        uses_modules = has_hooks or self._watches_steps or not together
+        uses_modules = jobs[0].has_module_hooks or self._watches_steps or not together
         self._stacks = self._started() if uses_modules else self._downloaded()
         start = {name: self._stacks[name] for name in local.weights if name in program.used}
         optimizer: FoldedSgd | StackedAdam | None = None

@@ -24,8 +24,8 @@ from umbel.common.training.assignment import Trained
 from umbel.common.training.job import Job
 from umbel.simulation.batched.group_mean import SURELY_SOUND
 from umbel.simulation.compiled.library import CannotCompileError, kernels
-from umbel.simulation.compiled.network import Network, vector_of
-from umbel.simulation.compiled.optimizer_state import by_name, optimizer_for, state_of
+from umbel.simulation.compiled.network import Network, by_name, vector_of
+from umbel.simulation.compiled.optimizer_state import optimizer_for, state_of
 from umbel.simulation.compiled.structures import Optimizer
 
 # About so many values of the inputs are made ready at a time.
@@ -46,7 +46,7 @@ def train_compiled(
         return (_with_model(layout, *each) for each in in_turn()), None
     results, mean = [], torch.zeros(layout.size, dtype=layout.dtype)
     # Hooks cannot run twice, but a plain job is quicker to repeat than to keep.
-    keeps = _has_hooks(jobs[0])
+    keeps = jobs[0].has_module_hooks
     with threads(1):
         for share, (trained, weights) in zip(shares.tolist(), in_turn(), strict=True):
             mean.add_(weights, alpha=share)
@@ -62,7 +62,7 @@ def _in_turn(
     network: Network, jobs: Sequence[Job], examples: Examples, cores: int
 ) -> Iterator[tuple[Trained, Tensor]]:
     """Each job's result without its model, and its shared weights."""
-    has_hooks = _has_hooks(jobs[0])
+    has_hooks = jobs[0].has_module_hooks
     starts = [_started(job) if has_hooks else job.start.weights for job in jobs]
     with ThreadPoolExecutor(cores) as pool:
         # A data set that reads its rows late may not allow two readers.
@@ -80,11 +80,6 @@ def _with_model(layout: Layout, trained: Trained, weights: Tensor) -> Trained:
     return replace(trained, model=layout.views(weights))
 
 
-def _has_hooks(job: Job) -> bool:
-    """Of those that need the module. Local layers come with one."""
-    return any(job.using(hook) for hook in ("load", "start", "finish"))
-
-
 def _started(job: Job) -> Tensor:
     job.load()
     trainer.call_seeded(job, "start")
@@ -92,7 +87,7 @@ def _started(job: Job) -> Tensor:
 
 
 def _finished(job: Job, weights: Tensor) -> Tensor:
-    for name, trained in by_name(job, weights).items():
+    for name, trained in by_name(job.model, weights).items():
         job.model.weights[name].detach().copy_(trained)
     trainer.call_seeded(job, "finish")
     return vector_of(job.model)

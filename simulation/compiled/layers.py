@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from umbel.common.tensors.windows import sliding_windows
 from umbel.simulation.batched.operations import MAX_POOLS, RELU, RESHAPES, kind_of, layer_of
 from umbel.simulation.batched.program import Program
 from umbel.simulation.compiled.library import CannotCompileError
@@ -110,6 +111,4 @@ def _patches(
     values: Tensor, sizes: Sequence[int], strides: Sequence[int], gaps: Sequence[int]
 ) -> Tensor:
     """A row for each position of a sliding window."""
-    for axis, (size, stride, gap) in enumerate(zip(sizes, strides, gaps, strict=True)):
-        values = values.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
-    return values.reshape(-1, math.prod(sizes))
+    return sliding_windows(values, sizes, strides, gaps).reshape(-1, math.prod(sizes))

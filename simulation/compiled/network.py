@@ -18,6 +18,7 @@ from umbel.common.techniques import client_parts
 from umbel.common.tensors.batch import Batch
 from umbel.common.tensors.devices import CPU
 from umbel.common.tensors.randomness import seeded
+from umbel.common.tensors.raw import Tensors
 from umbel.common.training.client_part import ClientPart, LinearTerm
 from umbel.common.training.local_model import LocalModel
 from umbel.common.training.problem import Problem
@@ -26,7 +27,7 @@ from umbel.simulation.compiled.layers import Fields, layers_of
 from umbel.simulation.compiled.library import CannotCompileError, kernels
 from umbel.simulation.compiled.structures import Layer, Optimizer, Steps
 
-# Past these, torch's own products and convolutions are as quick. Convolutions gain at any batch.
+# Past these, the kernels gain little or nothing over torch. Convolutions gain at any batch.
 _MOST_EXAMPLES, _MOST_WEIGHTS, _MOST_CONVOLUTION_WORK = 64, 2**20, 4_000_000
 _HOOKS_OF_A_STEP = ("running", "gradient", "after_step", "after_epoch")
 
@@ -127,6 +128,13 @@ def vector_of(local: LocalModel) -> Tensor:
     return torch.cat([weight.detach().reshape(-1) for weight in local.weights.values()])
 
 
+def by_name(local: LocalModel, vector: Tensor) -> Tensors:
+    """Views of such a vector."""
+    weights = local.weights
+    pieces = vector.split([weight.numel() for weight in weights.values()])
+    return {name: piece.view_as(weights[name]) for name, piece in zip(weights, pieces, strict=True)}
+
+
 def _acts_in_steps(kind: type[ClientPart]) -> bool:
     base = LinearTerm if issubclass(kind, LinearTerm) else ClientPart
     return any(getattr(kind, hook) is not getattr(base, hook) for hook in _HOOKS_OF_A_STEP)
@@ -144,9 +152,9 @@ def _agrees(network: Network, local: LocalModel, batch: Batch) -> bool:
     optimizer = Optimizer(weights=vector, first=(gradient := torch.zeros_like(vector)))
     loss = network.take_steps(optimizer, batch, [len(batch[1])], [0.0])[0]
     _, expected = network.task.forward(local.module.train(), batch)
-    found = (loss, *gradient.split([weight.numel() for weight in weights]))
+    found = (loss, *by_name(local, gradient).values())
     return all(
-        (own - true.flatten()).norm() <= 1e-2 * true.norm() + 1e-6
+        (own - true).norm() <= 1e-2 * true.norm() + 1e-6
         for own, true in zip(
             found, (expected, *torch.autograd.grad(expected, weights)), strict=True
         )

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from umbel.common.config.training import Train
-from umbel.common.tensors.raw import Tensors
 from umbel.common.tensors.storage import Tree
 from umbel.common.training.job import Job
 from umbel.simulation.batched.folded_sgd import linear_terms
 from umbel.simulation.batched.stacked_adam import EPSILON, MOMENTS
+from umbel.simulation.compiled.network import by_name
 from umbel.simulation.compiled.structures import Optimizer
 
 
@@ -17,7 +17,7 @@ def optimizer_for(job: Job, start: Tensor) -> Optimizer:
     settings, saved = job.model.experiment.train, job.download.state.get("optimizer", {})
     moments = {field: torch.zeros_like(start) for field in _moments(settings)}
     for field, key in _moments(settings).items() if saved else ():
-        for name, own in by_name(job, moments[field]).items():
+        for name, own in by_name(job.model, moments[field]).items():
             if (kept := saved.get(name, {}).get(key)) is not None:
                 own.copy_(kept)
     pull, offset = linear_terms(job)
@@ -44,17 +44,11 @@ def state_of(job: Job, optimizer: Optimizer) -> Tree:
         return {}
     state: Tree = {name: {} for name in job.model.weights}
     for field, key in _moments(settings).items():
-        for name, moment in by_name(job, optimizer.tensors[field]).items():
+        for name, moment in by_name(job.model, optimizer.tensors[field]).items():
             state[name][key] = moment
     for own in state.values() if settings.optimizer != "sgd" else ():
         own["step"] = torch.tensor(optimizer.steps, dtype=torch.float32)
     return {"optimizer": state}
-
-
-def by_name(job: Job, vector: Tensor) -> Tensors:
-    weights = job.model.weights
-    pieces = vector.split([weight.numel() for weight in weights.values()])
-    return {name: piece.view_as(weights[name]) for name, piece in zip(weights, pieces, strict=True)}
 
 
 def _moments(settings: Train) -> dict[str, str]:
